@@ -1,0 +1,71 @@
+// Exponential and gate functions on SIMD vectors, each within a few units in the last place. NaN propagates.
+#pragma once
+
+#include "cpu/vector.h"
+
+namespace fastpose {
+
+// exp(x) = scale * (1 + fraction), with scale a power of two.
+template <class V>
+struct Exponential {
+  V scale, fraction;
+};
+
+// Arguments are held to the range in which exp(x) and its reciprocal are normal numbers.
+template <class T>
+constexpr T exp_limit = sizeof(T) == 4 ? 87 : 708;
+
+template <class V>
+FASTPOSE_MATH Exponential<V> split_exp(V x) {
+  using T = Scalar<V>;
+  constexpr bool single = sizeof(T) == 4;
+  constexpr int mantissa = single ? 23 : 52, bias = single ? 127 : 1023, degree = single ? 7 : 13;
+  // Adding this rounds to a whole number, and leaves that number's biased exponent in the lowest bits.
+  constexpr T rounder = T(3LL << (mantissa - 1)) + bias;
+  // The first part of log(2) is short, so that its product with n is exact.
+  constexpr T log2_high = 0.693359375, log2_low = -2.1219444005469058e-4;
+
+  x = minimum(splat(exp_limit<T>), maximum(splat(-exp_limit<T>), x));
+  const V shifted = x * T(1.4426950408889634) + rounder, n = shifted - rounder;
+  const V r = x - n * log2_high - n * log2_low;
+
+  double coefficient = 1;
+  for (int k = 2; k <= degree; ++k) coefficient /= k;
+  V series = splat(T(coefficient));
+#pragma GCC unroll 16
+  for (int k = degree; k > 2; --k) series = series * r + T(coefficient *= k);
+  using Word = std::make_unsigned_t<Scalar<Bits<T>>>;
+  return {(V)((Vector<Word>)shifted << mantissa), series * (r * r) + r};
+}
+
+template <class V>
+FASTPOSE_MATH V exp(V x) {
+  const auto [scale, fraction] = split_exp(x);
+  return scale * fraction + scale;
+}
+
+template <class V>
+FASTPOSE_MATH V sigmoid(V x) {
+  const auto [scale, fraction] = split_exp(-x);
+  return 1 / (scale * fraction + (scale + 1));
+}
+
+// From exp(2x) - 1, which keeps its relative accuracy near zero where 2 * sigmoid(2x) - 1 does not.
+template <class V>
+FASTPOSE_MATH V tanh(V x) {
+  const auto [scale, fraction] = split_exp(x + x);
+  const V expm1 = scale * fraction + (scale - 1);
+  return expm1 / (expm1 + 2);
+}
+
+template <class V>
+FASTPOSE_MATH V relu(V x) {
+  return maximum(V{}, x);
+}
+
+template <class V>
+FASTPOSE_MATH V if_active(V y, V gradient) {
+  return y <= 0 ? V{} : gradient;
+}
+
+}  // namespace fastpose

@@ -1,0 +1,34 @@
+// Scratch memory from a pool, since the page faults of a fresh buffer cost more than most kernels' work on it.
+#pragma once
+
+#include <cstddef>
+
+namespace fastpose {
+
+// Uninitialised, 64-byte aligned, and owned by one caller until it is destroyed. Throws std::bad_alloc.
+class Workspace {
+ public:
+  explicit Workspace(std::size_t bytes);
+  ~Workspace();
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data_);
+  }
+  std::size_t bytes() const { return bytes_; }
+
+  // Returns the idle blocks to the system.
+  static void release_idle();
+  // The most bytes in use at once since the last call.
+  static std::size_t take_peak();
+  // For tests: fill every workspace with NaN before use.
+  static void poison(bool on);
+
+ private:
+  void* data_;
+  std::size_t bytes_, capacity_;
+};
+
+}  // namespace fastpose

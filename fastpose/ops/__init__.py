@@ -1,0 +1,1 @@
+"""One folder per op: reference, plan, cpu, gpu and one autograd Function."""

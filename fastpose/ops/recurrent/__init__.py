@@ -1,0 +1,1 @@
+"""The recurrent scan: every cell, depth and direction."""

@@ -1,0 +1,97 @@
+"""The vocabulary that the reference, the Function and the back ends share.
+
+Sequences travel as matrices with one row per step and batch entry, time-major. With D directions, H hidden
+units, G gates and P outputs per direction (`proj_size`, else H), a layer maps (rows, I) to (rows, D * P).
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+class Scan(NamedTuple):
+    """What is common to every layer of one call.
+
+    Step t of batch entry b is row `t * batch + b`, or, if packed, row `offsets[t] + b`. A packed batch also has
+    `lengths`, in falling order, and no rows past them. In a padded batch, rows past `lengths` output zeros and
+    their contents, NaN included, reach no result. All three tensors are contiguous and on the input's device.
+    """
+
+    cell: str  # a key of GATES
+    hidden: int  # H
+    outputs: int  # P
+    directions: int  # D
+    steps: int
+    batch: int
+    dtype: torch.dtype  # of the input and the results; under autocast, weights and states may have another
+    lengths: Tensor | None = None  # (batch,) int64; kernels clamp it to [0, steps]
+    offsets: Tensor | None = None  # (steps,) int64
+    reset: Tensor | None = None  # (rows,) bool: a segment starts here, in both directions from a zero state
+
+
+class Weights(NamedTuple):
+    """One direction of one layer, or its gradients."""
+
+    ih: Tensor | None  # (G * H, I); None if the input is the projection already, (rows, D * G * H)
+    hh: Tensor | None  # (G * H, P); None if that projection includes the recurrent term (a lone cell)
+    bias_ih: Tensor | None = None  # (G * H,)
+    bias_hh: Tensor | None = None  # (G * H,)
+    hr: Tensor | None = None  # (P, H), LSTM only
+    ch: Tensor | None = None  # (3, H) peepholes i, f, o; LSTM only
+
+
+class State(NamedTuple):
+    """The states of the whole stack, or their gradients. Layer l owns entries l * D to (l + 1) * D."""
+
+    h: Tensor | None  # (layers * D, batch, P)
+    c: Tensor | None  # (layers * D, batch, H), LSTM only
+
+
+class Kernels(Protocol):
+    """A back end, which runs one layer at a time. Its tensors are checked, contiguous and not empty."""
+
+    def refusal(self, scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str | None:
+        """Why it cannot run this stack (`weights` holds every layer), or None."""
+
+    def describe(self, scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str:
+        """The kernel that it would run for this stack, and why."""
+
+    def forward(
+        self,
+        scan: Scan,
+        layer: int,
+        x: Tensor,
+        weights: Sequence[Weights],
+        initial: State,
+        final: State,
+        cells: Tensor | None,
+        train: bool,
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Return y and, if `train`, what `backward` needs (never y or `cells`: users may overwrite those).
+
+        A missing `initial` state is zero. Fills this layer's part of `final`, and `cells` (rows, D * H) if given.
+        """
+
+    def backward(
+        self,
+        scan: Scan,
+        layer: int,
+        x: Tensor,
+        weights: Sequence[Weights],
+        initial: State,
+        saved: Sequence[Tensor],
+        dy: Tensor | None,
+        dcells: Tensor | None,
+        dfinal: State,
+        dinitial: State,
+        need_dx: bool,
+        need_dweights: bool,
+    ) -> tuple[Tensor | None, list[Weights]]:
+        """Return dx and one gradient per direction (empty unless needed), leaving `saved` as it was.
+
+        A missing incoming gradient is zero. Fills this layer's part of whichever `dinitial` tensors are given.
+        """

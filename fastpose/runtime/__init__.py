@@ -1,0 +1,1 @@
+"""Back-end choice, and the loading of native code."""

@@ -1,0 +1,62 @@
+"""Loads the build of the CPU kernels that suits this processor."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+_forced: str | None = None
+
+
+@cache
+def instruction_sets() -> tuple[str, ...]:
+    """The builds that can run here, fastest first. Like torch's own choice, it obeys ATEN_CPU_CAPABILITY."""
+    wider = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}.get(torch.backends.cpu.get_cpu_capability(), ())
+    return tuple(isa for isa in (*wider, "portable") if find_spec(f"fastpose._cpu_{isa}"))
+
+
+def refusal() -> str | None:
+    if instruction_sets():
+        return None
+    return "the CPU extension is not built: run pip install . in the fastpose checkout"
+
+
+def instruction_set() -> str:
+    return _forced or instruction_sets()[0]
+
+
+@contextmanager
+def force_instruction_set(isa: str) -> Iterator[None]:
+    """Run a narrower build in every thread, for tests and benchmarks."""
+    global _forced
+    if isa not in instruction_sets():
+        raise ValueError(f"isa must be one of {instruction_sets()} on this machine, got {isa!r}")
+    outer, _forced = _forced, isa
+    try:
+        yield
+    finally:
+        _forced = outer
+
+
+@cache
+def _load(isa: str) -> ModuleType:
+    return import_module(f"fastpose._cpu_{isa}")
+
+
+def kernels() -> ModuleType:
+    return _load(instruction_set())
+
+
+def workspace(elements: int, dtype: torch.dtype) -> Tensor:
+    """An uninitialised 1-D tensor whose pages return to a pool when it dies, which spares the page faults."""
+    block = kernels().Workspace(max(elements, 1) * dtype.itemsize)
+    return torch.frombuffer(block, dtype=dtype)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
