@@ -1,0 +1,47 @@
+"""`fastpose info`: what is installed, and which kernels would run."""
+
+import argparse
+import platform
+from importlib import metadata
+
+import fastpose
+
+OPTIONAL_LIBRARIES = ("triton", "cupy-cuda13x", "cupy-cuda12x")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+
+    from fastpose.runtime import cpu
+
+    rows = {
+        "fastpose": fastpose.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": torch.__version__,
+        **{name: _version(name) for name in OPTIONAL_LIBRARIES},
+        "cpu kernels": cpu.refusal() or ", ".join(cpu.instruction_sets()),
+        "cpu threads": str(torch.get_num_threads()),
+    }
+    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    for device in devices[1:]:
+        card = torch.cuda.get_device_properties(device)
+        rows[device] = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+    if len(devices) == 1:
+        rows["cuda"] = "no device"
+    for device in devices:
+        lstm = fastpose.nn.LSTM(1024, 128, 3, bidirectional=True, device=device)
+        rows[f"LSTM on {device}"] = fastpose.explain(lstm, torch.zeros(20, 1, 1024, device=device))
+    width = max(map(len, rows))
+    for name, value in rows.items():
+        print(f"{name:<{width}}  {value}")
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "not installed"
