@@ -2,4 +2,6 @@
 
 from torch.nn import GRU, LSTM, RNN
 
-__all__ = ["GRU", "LSTM", "RNN"]
+from fastpose.nn.conv_pool import ConvReluPool
+
+__all__ = ["GRU", "LSTM", "RNN", "ConvReluPool"]
