@@ -1,0 +1,1 @@
+"""Log-space message passing between joints' heat maps."""
