@@ -80,7 +80,7 @@ Workspace::~Workspace() {
     return;
   }
   pool.shrink_to(idle_limit - capacity_);
-  pool.idle.emplace(capacity_, data_);
+  pool.idle.emplace_hint(pool.idle.lower_bound(capacity_), capacity_, data_);  // The warmest goes out first.
   pool.idle_bytes += capacity_;
 }
 
