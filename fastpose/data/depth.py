@@ -1,0 +1,81 @@
+"""Depth as sensors give it, turned into the one form used inside: uint16 millimetres, with 0 for a hole."""
+
+import numpy as np
+
+from fastpose.data.errors import DataError
+from fastpose.runtime import cpu
+
+FARTHEST = 65534  # millimetres; sensors write 65535 where they saw nothing
+
+
+def _unit(depth: np.ndarray, declared: float | None) -> float:
+    whole = depth.dtype.kind != "f"
+    if whole and declared:
+        return declared
+    sample = depth.reshape(-1)[:: max(1, depth.size // 2000) | 1]
+    seen = sample[(sample > 0) & (sample < 65535)]
+    if seen.size < 8:
+        seen = depth[(depth > 0) & (depth < 65535)]
+    if not seen.size:
+        return declared or (0.001 if whole else 1.0)
+    rank = seen.size * 3 // 4
+    typical = float(np.partition(seen, rank)[rank])
+    # A camera's unit describes its own integers; the same frames as floats have often been put into metres.
+    if not whole and 0.05 <= typical < 20 and (declared or 0) * typical < 0.2:
+        return 1.0
+    if declared:
+        return declared
+    if 500 <= typical <= 15000 or (whole and seen.size < depth.size // 200):
+        return 0.001
+    raise DataError(
+        f"the depth unit is unclear: {depth.dtype} values around {typical:g} fit neither millimetres nor metres;"
+        ' set the camera\'s depth_unit ("mm", "cm", "m" or the metres in one step)'
+    )
+
+
+def to_millimetres(depth: np.ndarray, unit: float | None = None) -> np.ndarray:
+    """Any shape of depth to contiguous uint16 millimetres. Zero, negative, NaN and infinite values are holes.
+
+    `unit` is the metres in one step. The result may be `depth` itself.
+    """
+    depth = np.ascontiguousarray(depth)
+    if depth.dtype.kind not in "uif" or (depth.dtype.itemsize == 1 and not unit):
+        raise DataError(
+            f"depth must be 16-bit or wider numbers, got {depth.dtype}: is it a picture of the depth?"
+        )
+    if depth.dtype == np.float16:
+        depth = depth.astype(np.float32)
+    unit = _unit(depth, unit)
+    if depth.dtype == np.uint16:
+        if depth.size and depth.max() > FARTHEST:
+            depth = depth * (depth <= FARTHEST)
+        if unit == 0.001:
+            return depth
+    with np.errstate(over="ignore", invalid="ignore"):
+        scaled = np.multiply(depth, unit * 1000, dtype=np.float32)
+        scaled += 0.5
+        whole = scaled.astype(np.uint16)
+    whole *= (scaled >= 1) & (scaled < FARTHEST + 1)
+    return whole
+
+
+def check_millimetres(frame: np.ndarray) -> None:
+    """What the kernels rely on."""
+    if frame.dtype != np.uint16 or frame.ndim != 2 or not frame.flags.c_contiguous:
+        raise ValueError(f"frame must be a contiguous uint16 (H, W) array, got {frame.dtype} {frame.shape}")
+
+
+def shrink(frame: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """(H, W) millimetres at another size. Holes stay out of the averages; a pixel made only of holes is one."""
+    check_millimetres(frame)
+    out = np.empty(shape, np.float32)
+    grid = (0, 0, frame.shape[1] / shape[1], frame.shape[0] / shape[0])
+    cpu.kernels().resample_depth(
+        frame.ctypes.data, *frame.shape, *grid, 0, FARTHEST, 1e-6, 0, -1, out.ctypes.data, *shape
+    )
+    return np.rint(out).astype(np.uint16)
+
+
+def resize_depth(frame: np.ndarray, shape: tuple[int, int], unit: float | None = None) -> np.ndarray:
+    """(H, W) depth as the sensor gives it to float32 metres of `shape`, with 0 for holes."""
+    return shrink(to_millimetres(frame, unit), shape) / np.float32(1000)

@@ -1,0 +1,126 @@
+"""Depth recordings, read from disk piece by piece, and the data sets that they make up."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fastpose.data.camera import Camera
+from fastpose.data.errors import DataError
+from fastpose.data.room import Room
+from fastpose.data.skeleton import Skeleton
+
+CHUNK = 128
+
+
+def natural_order(name: object) -> list[str | int]:
+    """A sort key that puts "frame2" before "frame10"."""
+    return [int(part) if at % 2 else part.lower() for at, part in enumerate(re.split(r"(\d+)", str(name)))]
+
+
+@dataclass(frozen=True, eq=False)
+class Frames:
+    """Raw depth frames on disk. `read(start, stop)` gives (stop - start, H, W) as the sensor gave them."""
+
+    path: Path
+    count: int
+    read: Callable[[int, int], np.ndarray]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def chunks(self, size: int = CHUNK) -> Iterator[np.ndarray]:
+        for start in range(0, self.count, size):
+            yield self.read(start, min(start + size, self.count))
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """One unbroken take. `joints` is float32 (T, J, 3), metres in the camera's axes, NaN where unlabelled."""
+
+    name: str
+    subject: str
+    action: str
+    frames: Frames
+    joints: np.ndarray
+    room: Room
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    @property
+    def camera(self) -> Camera:
+        return self.room.camera
+
+    def depth(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """(T, H, W) uint16 millimetres with the room removed."""
+        raw = self.frames.read(*slice(start, stop).indices(len(self))[:2])
+        try:
+            return self.room.remove(raw)
+        except DataError as error:
+            raise DataError(f"{self.frames.path}: {error}") from None
+
+    def chunks(self, size: int = CHUNK) -> Iterator[np.ndarray]:
+        """All of `depth()`, `size` frames at a time."""
+        for start in range(0, len(self), size):
+            yield self.depth(start, start + size)
+
+
+def _subject_key(subject: object) -> str:
+    """6, "06" and "S6" are one subject."""
+    return re.sub(r"^s?0*(?=\d+$)", "", str(subject).strip().lower())
+
+
+@dataclass(frozen=True, eq=False)
+class DataSet:
+    """`test_subjects` are the ones that the data's makers hold out, if they say."""
+
+    format: str
+    root: Path
+    skeleton: Skeleton
+    fps: float
+    recordings: tuple[Recording, ...]
+    test_subjects: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.recordings)
+
+    def __iter__(self) -> Iterator[Recording]:
+        return iter(self.recordings)
+
+    @property
+    def camera(self) -> Camera:
+        return self.recordings[0].camera
+
+    @property
+    def frame_count(self) -> int:
+        return sum(map(len, self.recordings))
+
+    @property
+    def subjects(self) -> list[str]:
+        return sorted({recording.subject for recording in self}, key=natural_order)
+
+    def where(self, keep: Callable[[Recording], bool]) -> "DataSet":
+        return replace(self, recordings=tuple(filter(keep, self.recordings)))
+
+    def split(self, subjects: Iterable[str | int]) -> tuple["DataSet", "DataSet"]:
+        """The other subjects' recordings, then those of `subjects`."""
+        chosen: set[str] = set()
+        for subject in subjects:
+            named = [name for name in self.subjects if name == str(subject)]
+            named = named or [name for name in self.subjects if _subject_key(name) == _subject_key(subject)]
+            if not named:
+                raise DataError(f"{self.root}: no subject {subject}; there are {', '.join(self.subjects)}")
+            chosen.update(named)
+        return self.where(lambda r: r.subject not in chosen), self.where(lambda r: r.subject in chosen)
+
+    def with_skeleton(self, skeleton: Skeleton) -> "DataSet":
+        """The labels of `skeleton`'s joints, in its order."""
+        try:
+            joints = self.skeleton.indices(skeleton.names)
+        except DataError as error:
+            raise DataError(f"{self.root}: {error}") from None
+        recordings = tuple(replace(recording, joints=recording.joints[:, joints]) for recording in self)
+        return replace(self, skeleton=skeleton, recordings=recordings)
