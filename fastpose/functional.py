@@ -1,5 +1,15 @@
 """The kernels as functions."""
 
 from fastpose.ops.conv_pool.function import conv_relu_pool
+from fastpose.ops.heatmaps.decode import decode_heatmaps
+from fastpose.ops.heatmaps.targets import heatmap_loss, heatmap_targets, spatial_softmax
+from fastpose.ops.spatial.messages import spatial_messages
 
-__all__ = ["conv_relu_pool"]
+__all__ = [
+    "conv_relu_pool",
+    "decode_heatmaps",
+    "heatmap_loss",
+    "heatmap_targets",
+    "spatial_messages",
+    "spatial_softmax",
+]

@@ -1,6 +1,7 @@
 """Chooses a back end for the spatial model and connects it to autograd."""
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, cast
@@ -10,19 +11,20 @@ from torch import Tensor
 
 from fastpose.ops.spatial import reference
 from fastpose.ops.spatial.plan import Gradients, Kernels, Plan, make_plan
-from fastpose.runtime.backend import has_memory, transform_refusal, use_native
+from fastpose.runtime.backend import current, has_memory, transform_refusal, use_native
 
 _MODULES = {"cpu": "fastpose.ops.spatial.cpu", "cuda": "fastpose.ops.spatial.gpu"}
 
 
 @cache
-def kernels_for(device_type: str) -> Kernels | None:
+def _kernels_for(device_type: str) -> Kernels | None:
     name = _MODULES.get(device_type)
     return cast(Kernels, import_module(name)) if name and find_spec(name) else None
 
 
-def refusal(plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor) -> str | None:
-    kernels = kernels_for(heatmaps.device.type)
+def _refusal(
+    kernels: Kernels | None, plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor
+) -> str | None:
     if kernels is None:
         return f"there is no kernel for {heatmaps.device.type} tensors"
     if reason := transform_refusal():
@@ -32,37 +34,80 @@ def refusal(plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor) -> str |
     return kernels.refusal(plan, heatmaps, weight)
 
 
+def choose(plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor) -> Kernels | None:
+    """The back end that runs this call, or None for the reference."""
+    if current() == "reference":
+        return None
+    kernels = _kernels_for(heatmaps.device.type)
+    return kernels if use_native(_refusal(kernels, plan, heatmaps, weight, bias)) else None
+
+
+def describe(plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor) -> str:
+    if heatmaps.shape[0] == 0:
+        return "nothing: the batch is empty"
+    kernels = _kernels_for(heatmaps.device.type)
+    chosen = "the back end is 'reference'" if current() == "reference" else None
+    reason = chosen or _refusal(kernels, plan, heatmaps, weight, bias)
+    if reason or kernels is None:
+        return f"reference: torch.fft in float64, because {reason}"
+    return f"native: {kernels.describe(plan, heatmaps, weight)}"
+
+
+def backward(
+    kernels: Kernels | None,
+    plan: Plan,
+    inputs: Sequence[Tensor],
+    redone: Tensor,
+    dout: Tensor,
+    wanted: Sequence[bool],
+) -> Gradients:
+    """The gradients of maps, weight and bias. The reference gives those that must be differentiable."""
+    if kernels is None or torch.is_grad_enabled() or transform_refusal() or not has_memory(dout):
+        every = torch.func.vjp(partial(reference.log_energies, plan), *inputs)[1](dout)
+        return Gradients(*(x.contiguous() if want else None for x, want in zip(every, wanted, strict=True)))
+    heatmaps, weight, bias = inputs
+    gradients = Gradients(
+        *(torch.empty_like(x) if want else None for x, want in zip(inputs, wanted, strict=True))
+    )
+    # Autograd may pass zeros that own no memory.
+    dout = dout.clone() if dout._is_zerotensor() else dout
+    kernels.backward(plan, heatmaps, weight, bias, redone.contiguous(), dout.contiguous(), gradients)
+    return gradients
+
+
 class SpatialMessages(torch.autograd.Function):
     """Saves only its inputs and one flag per (sample, joint): the backward pass recomputes the messages."""
 
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, plan: Plan, *inputs: Tensor) -> Tensor:
-        out, redone = kernels.forward(plan, *inputs)
+    def forward(
+        ctx: Any, kernels: Kernels, plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor
+    ) -> Tensor:
+        out, redone = kernels.forward(plan, heatmaps, weight, bias)
         ctx.kernels, ctx.plan = kernels, plan
-        ctx.save_for_backward(*inputs, redone)
+        ctx.layout = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (heatmaps, weight, bias)]
+        ctx.save_for_backward(heatmaps, weight, bias, redone)
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        heatmaps, weight, bias, redone = ctx.saved_tensors
-        inputs = heatmaps, weight, bias
-        gradients = Gradients(
-            *(
-                torch.empty_like(x) if need else None
-                for x, need in zip(inputs, ctx.needs_input_grad[2:], strict=True)
+        *saved, redone = ctx.saved_tensors
+        # Assigning to `.data`, as `layer.double()` does, changes a saved tensor without autograd's knowledge.
+        if [(tensor.shape, tensor.dtype, tensor.device) for tensor in saved] != ctx.layout:
+            raise RuntimeError(
+                "heatmaps, weight or bias changed shape, dtype or device after the forward pass"
             )
-        )
-        ctx.kernels.backward(ctx.plan, *inputs, redone, dout.contiguous(), gradients)
-        return None, None, *gradients
+        inputs = [tensor.contiguous() for tensor in saved]
+        return None, None, *backward(ctx.kernels, ctx.plan, inputs, redone, dout, ctx.needs_input_grad[2:])
 
 
-def spatial_messages(
-    heatmaps: Tensor, weight: Tensor, bias: Tensor, *, beta: float = 1.0, eps: float = 1e-6
-) -> Tensor:
-    """Log-energies (N, J, H, W) from maps (N, S, H, W), weight (J, S, kh, kw) and bias (J, S)."""
-    dtype = torch.promote_types(heatmaps.dtype, torch.float32)
-    inputs = [tensor.to(dtype).contiguous() for tensor in (heatmaps, weight, bias)]
+def run(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float) -> Tensor:
+    """The eager call, on checked and contiguous tensors that are all float32 or all float64."""
     plan = make_plan(heatmaps, weight, beta, eps)
-    if not use_native(refusal(plan, *inputs)):
-        return reference.log_energies(plan, *inputs)
-    return SpatialMessages.apply(kernels_for(heatmaps.device.type), plan, *inputs)
+    if heatmaps.shape[0] == 0:  # which torch.fft refuses
+        return reference.log_energies(plan, heatmaps, weight, bias, reference.by_matrices)
+    kernels = choose(plan, heatmaps, weight, bias)
+    if kernels is None:
+        return reference.log_energies(plan, heatmaps, weight, bias)
+    if torch.is_grad_enabled() and (heatmaps.requires_grad or weight.requires_grad or bias.requires_grad):
+        return SpatialMessages.apply(kernels, plan, heatmaps, weight, bias)
+    return kernels.forward(plan, heatmaps, weight, bias)[0]

@@ -16,6 +16,9 @@ NORM_FACTOR = 6.0
 PEAK_FACTOR = 12.0
 TOLERANCE = 1e-2
 
+# softplus(bias) is held at or above this, so that no log is infinite and no reciprocal overflows float32.
+LEAST_BIAS = 1e-30
+
 
 class Axis(NamedTuple):
     """One axis of the convolution, with the kernel cropped to the offsets that can occur in the map.

@@ -1,0 +1,23 @@
+"""The public face of the spatial model's kernels."""
+
+import torch
+from torch import Tensor
+
+from fastpose.ops.spatial import function, tracing
+from fastpose.ops.spatial.arguments import prepare
+
+
+def spatial_messages(
+    heatmaps: Tensor, weight: Tensor, bias: Tensor, *, beta: float = 1.0, eps: float = 1e-6
+) -> Tensor:
+    """Log-energies (N, J, H, W) from non-negative maps (N, S, H, W), weight (J, S, kh, kw) and bias (J, S).
+
+        out[n, a] = sum over v of log(softplus(weight[a, v]) * max(heatmaps[n, v], eps) + softplus(bias[a, v]))
+
+    `*` is a true convolution about (kh // 2, kw // 2) with zeros outside the map, and `beta` is the softplus's.
+    The result is float64 for float64 arguments and otherwise float32, also under autocast.
+    """
+    inputs = prepare(heatmaps, weight, bias, beta, eps)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return tracing.trace(*inputs, beta, eps)
+    return function.run(*inputs, beta, eps)
