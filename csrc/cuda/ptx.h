@@ -1,2 +1,180 @@
-// The one home of inline PTX.
+// The one home of inline PTX. tests/emulator/include/cuda/ptx.h is its twin for the host.
+// Kernels include no CUDA header: NVRTC then needs no toolkit, and starts in milliseconds.
 #pragma once
+
+#include "math/inline.h"
+
+namespace fastpose {
+
+// The block's Config::shared_bytes, aligned to 16. Kernels declare no __shared__ variables of their own.
+template <class T>
+FASTPOSE_MATH T* shared_memory() {
+  extern __shared__ __align__(16) unsigned char block_memory[];
+  return reinterpret_cast<T*>(block_memory);
+}
+
+FASTPOSE_MATH unsigned shared_address(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
+
+// Conversions, rounding to nearest.
+
+FASTPOSE_MATH float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+FASTPOSE_MATH unsigned short float_to_half(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+#if __CUDA_ARCH__ >= 800
+FASTPOSE_MATH unsigned short float_to_bfloat16(float value) {
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+FASTPOSE_MATH unsigned float_to_tf32(float value) {
+  unsigned bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+#endif
+
+// The special-function unit: about one unit in the last place for the reciprocal, two for 2^x, 2^-11 for tanh.
+
+FASTPOSE_MATH float approximate_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FASTPOSE_MATH float approximate_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FASTPOSE_MATH float approximate_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Copies from global to shared memory that pass through no register (on sm_75 they do, and finish at once).
+
+// Bytes is 4, 8 or 16, and aligns both addresses. Unless `live`, nothing is read and zeros are written.
+template <int Bytes>
+FASTPOSE_MATH void copy_async(void* to, const void* from, bool live = true) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = shared_address(to), size = live ? Bytes : 0;
+  if constexpr (Bytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from), "n"(Bytes), "r"(size)
+                 : "memory");
+#else
+  struct alignas(Bytes) Chunk {
+    unsigned word[Bytes / 4];
+  };
+  *static_cast<Chunk*>(to) = live ? *static_cast<const Chunk*>(from) : Chunk{};
+#endif
+}
+
+// Closes the group of this thread's copies since the last call.
+FASTPOSE_MATH void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until no more than the newest Pending groups of this thread are under way.
+template <int Pending>
+FASTPOSE_MATH void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+// Tensor cores. A warp adds a (16 x K) * b (K x 8) to c, where a word holds two 16-bit values (K = 16) or one
+// TF32 value (K = 8). With row = lane / 4 and word = lane % 4:
+//   a[0], a[1]  that word of rows `row` and `row + 8`;  a[2], a[3]  word + 4 of the same rows
+//   b[0], b[1]  that word and word + 4 of column `row`
+//   c[0], c[1]  columns 2 * word and 2 * word + 1 of `row`;  c[2], c[3]  the same of `row + 8`
+
+#if __CUDA_ARCH__ >= 800
+#define FASTPOSE_MMA(name, shape_and_types)                                                                       \
+  FASTPOSE_MATH void name(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {                        \
+    asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                          \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                                      \
+  }
+FASTPOSE_MMA(mma_half, "m16n8k16.row.col.f32.f16.f16.f32")
+FASTPOSE_MMA(mma_bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32")
+FASTPOSE_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
+#undef FASTPOSE_MMA
+#endif
+
+// Clusters. A block may touch another's shared memory only between two cluster_sync() calls.
+
+#if __CUDA_ARCH__ >= 900
+FASTPOSE_MATH void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
+}
+
+// The same place in the shared memory of block `rank` (blockIdx.x % cluster), for plain loads and stores.
+template <class T>
+FASTPOSE_MATH T* in_block(T* pointer, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
+}
+
+// A mailbox counts the bytes that send() delivers to its block. Unlike cluster_sync(), waiting on it does not
+// wait for the stores to global memory that are under way.
+struct alignas(8) Mailbox {
+  unsigned long long state;
+};
+
+FASTPOSE_MATH void open_mailbox(Mailbox* mailbox) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\nfence.mbarrier_init.release.cluster;" ::"r"(
+                   shared_address(mailbox))
+               : "memory");
+}
+
+// One thread calls this once per round. The round ends when it has, and that many bytes have come.
+FASTPOSE_MATH void expect_bytes(Mailbox* mailbox, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(mailbox)), "r"(bytes)
+               : "memory");
+}
+
+// Waits for the end of round number `round`, which must be the current round or the one before.
+FASTPOSE_MATH void wait_for_round(Mailbox* mailbox, int round) {
+  asm volatile(
+      "{\n.reg .pred done;\nwaiting:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra waiting;\n}" ::"r"(shared_address(mailbox)),
+      "r"(round & 1)
+      : "memory");
+}
+
+// Stores 1, 2 or 4 aligned words at the place `to` of block `rank`, and counts them in that block's mailbox.
+template <int Words>
+FASTPOSE_MATH void send(void* to, const unsigned (&word)[Words], Mailbox* mailbox, int rank) {
+  unsigned address, counter;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(to)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(counter) : "r"(shared_address(mailbox)), "r"(rank));
+#define FASTPOSE_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+  if constexpr (Words == 1)
+    asm volatile(FASTPOSE_SEND ".b32 [%0], %2, [%1];" ::"r"(address), "r"(counter), "r"(word[0]) : "memory");
+  else if constexpr (Words == 2)
+    asm volatile(FASTPOSE_SEND ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(address), "r"(counter), "r"(word[0]),
+                 "r"(word[1])
+                 : "memory");
+  else
+    asm volatile(FASTPOSE_SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(address), "r"(counter), "r"(word[0]),
+                 "r"(word[1]), "r"(word[2]), "r"(word[3])
+                 : "memory");
+#undef FASTPOSE_SEND
+}
+#endif
+
+}  // namespace fastpose
