@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastpose.runtime import backend
 
-# Runs the kernel and the reference on a short input drawn from the generator, and yields (ours, expected) pairs.
+# Runs kernel and reference on a short input drawn from the generator, and yields (ours, expected) pairs.
 Comparison = Callable[[torch.Generator], Iterable[tuple[Tensor, Tensor]]]
 
 _verdicts: dict[Hashable, str | None] = {}
