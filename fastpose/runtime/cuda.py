@@ -159,9 +159,7 @@ def _find(device: torch.device) -> Card | str:
     except (ImportError, RuntimeError, OSError) as error:
         reason = f"the GPU kernels need CuPy: {error}"
         if backend.current() == "auto":
-            warnings.warn(
-                f"torch's own ops run instead of fastpose's, as {reason}", RuntimeWarning, stacklevel=2
-            )
+            warnings.warn(f"torch's own ops run instead, as {reason}", RuntimeWarning, stacklevel=2)
         return reason
     return found if found.limits.arch >= 75 else "the GPU kernels need compute capability 7.5 or later"
 

@@ -16,7 +16,7 @@
 
 namespace emulator {
 
-thread_local Thread* running;
+Thread* running;
 
 namespace {
 

@@ -12,7 +12,7 @@ struct Thread {
   unsigned char* shared;
 };
 
-extern thread_local Thread* running __attribute__((tls_model("initial-exec")));
+extern Thread* running;
 
 [[noreturn]] void fail(const char* why);
 
