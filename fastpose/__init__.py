@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from fastpose import functional as functional
     from fastpose import nn as nn
     from fastpose.nn.explain import explain as explain
+    from fastpose.nn.swap import convert as convert
+    from fastpose.nn.swap import revert as revert
     from fastpose.runtime.backend import backend as backend
 
 __version__ = "0.1.0"
@@ -17,7 +19,9 @@ __version__ = "0.1.0"
 _SUBMODULES = ("functional", "nn")
 _HOMES = {
     "backend": "runtime.backend",
+    "convert": "nn.swap",
     "explain": "nn.explain",
+    "revert": "nn.swap",
 }
 __all__ = [*_SUBMODULES, *_HOMES]  # noqa: PLE0604
 

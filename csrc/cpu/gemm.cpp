@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/bfloat16.h"
+
 namespace fastpose {
 namespace {
 
@@ -26,7 +28,8 @@ struct Tile {
   bool accumulate;
 };
 
-template <class T, int Rows, int Vectors>
+// With Pairs, each number of A and B holds two terms in bfloat16.
+template <class T, bool Pairs, int Rows, int Vectors>
 void multiply_tile(const Tile<T>& tile) {
   using V = Vector<T>;
   // A small tile sums alternate terms apart, to keep enough multiplications in flight.
@@ -44,7 +47,10 @@ void multiply_tile(const Tile<T>& tile) {
     for (int i = 0; i < Rows; ++i) {
       const V left = splat(a[i * row_stride]);
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sum[chain][i][v] += left * right[v];
+      for (int v = 0; v < Vectors; ++v) {
+        if constexpr (Pairs) add_pair_products(sum[chain][i][v], left, right[v]);
+        else sum[chain][i][v] += left * right[v];
+      }
     }
     a += depth_stride, b += Vectors * lanes<T>;
   };
@@ -76,33 +82,44 @@ void multiply_tile(const Tile<T>& tile) {
     }
 }
 
-template <class T, std::size_t... I>
+template <class T, bool Pairs, std::size_t... I>
 constexpr auto tile_table(std::index_sequence<I...>) {
-  return std::array{multiply_tile<T, I / tile_vectors + 1, I % tile_vectors + 1>...};
+  return std::array{multiply_tile<T, Pairs, I / tile_vectors + 1, I % tile_vectors + 1>...};
 }
-template <class T>
-constexpr auto tile_kernels = tile_table<T>(std::make_index_sequence<tile_rows * tile_vectors>{});
+template <class T, bool Pairs>
+constexpr auto tile_kernels = tile_table<T, Pairs>(std::make_index_sequence<tile_rows * tile_vectors>{});
 
 // Rows [k, k + depth) and columns [column, column + width) of B, padded with zeros to whole vectors.
 struct Block {
   Index k, depth, column, width;
 };
 
-template <class T>
-void pack_rows(const Lines<T>& source, Block block, T* to) {
-  for (Index k = 0; k < block.depth; ++k) {
+// The next vector along a line of which `count` terms remain.
+template <bool Pairs, class T>
+FASTPOSE_MATH Vector<T> load_terms(const T* from, Index count) {
+  const Vector<T> first = load(from, std::min<Index>(count, lanes<T>));
+  if constexpr (Pairs) return pair_along(first, load(from + lanes<T>, std::clamp<Index>(count - lanes<T>, 0, lanes<T>)));
+  return first;
+}
+
+template <bool Pairs, class T>
+void pack_rows(const Lines<T>& source, Block block, T* to, Index stride) {
+  for (Index k = 0; k < block.depth; k += 1 + Pairs, to += stride) {
     const T* from = source.line(block.k + k) + block.column;
-    for (Index j = 0; j < block.width; j += lanes<T>, to += lanes<T>) {
+    const T* second = Pairs && k + 1 < block.depth ? source.line(block.k + k + 1) + block.column : nullptr;
+    for (Index j = 0; j < block.width; j += lanes<T>) {
+      const int count = std::min<Index>(lanes<T>, block.width - j);
       __builtin_prefetch(from + j + block_width<T>, 0, 2);
-      store(to, load(from + j, std::min<Index>(lanes<T>, block.width - j)));
+      Vector<T> terms = load(from + j, count);
+      if constexpr (Pairs) terms = pair_across(terms, second ? load(second + j, count) : Vector<T>{});
+      store(to + j, terms);
     }
   }
 }
 
-template <class T>
-void pack_columns(const Lines<T>& source, Block block, T* to) {
-  constexpr int n = lanes<T>;
-  const Index stride = round_up(block.width, n);
+template <bool Pairs, class T>
+void pack_columns(const Lines<T>& source, Block block, T* to, Index stride) {
+  constexpr int n = lanes<T>, terms = 1 + Pairs;
   for (Index j = 0; j < block.width; j += n) {
     // Columns past the edge repeat the last one; their products are never stored.
     const T* from[n];
@@ -110,17 +127,37 @@ void pack_columns(const Lines<T>& source, Block block, T* to) {
     const auto turn = [&](Index k, int count) __attribute__((always_inline)) {
       Vector<T> square[n];
 #pragma GCC unroll 16
-      for (int i = 0; i < n; ++i) square[i] = load(from[i] + k, count);
+      for (int i = 0; i < n; ++i) square[i] = load_terms<Pairs>(from[i] + k, count);
       transpose(square);
 #pragma GCC unroll 16
       for (int i = 0; i < n; ++i)
-        if (i < count) store(to + (k + i) * stride + j, square[i]);
+        if (i * terms < count) store(to + (k / terms + i) * stride + j, square[i]);
     };
     Index k = 0;
-    for (; k + n <= block.depth; k += n) turn(k, n);
+    for (; k + n * terms <= block.depth; k += n * terms) turn(k, n * terms);
     if (k < block.depth) turn(k, block.depth - k);
   }
 }
+
+// A, which is contiguous along one axis or the other, is paired this many rows at a time.
+constexpr Index paired_rows = 192;
+template <class T>
+constexpr Index paired_size = padded<T>(paired_rows) * padded<T>(block_depth);
+
+template <class T>
+Left<T> pair_left(Left<T> a, Index rows, Index depth, T* to) {
+  if (a.depth_stride != 1) {
+    pack_rows<true>(Lines<T>{a.data, a.depth_stride}, {0, depth, 0, rows}, to, padded<T>(paired_rows));
+    return {to, 1, padded<T>(paired_rows)};
+  }
+  for (Index i = 0; i < rows; ++i)
+    for (Index k = 0; k < depth; k += 2 * lanes<T>)
+      store(to + i * padded<T>(block_depth) + k / 2, load_terms<true>(a.data + i * a.row_stride + k, depth - k));
+  return {to, padded<T>(block_depth)};
+}
+
+template <class T>
+constexpr bool can_pair = builds_bfloat16_products && std::is_same_v<T, float>;
 
 // Dot products with B's columns where they lie: the way to use weights that are needed only once or twice.
 template <class T>
@@ -161,42 +198,56 @@ typename Right<T>::Storage Right<T>::storage_for(const Lines<T>& source, Index p
 }
 
 template <class T>
-Right<T>::Right(Lines<T> source, Index depth, Index columns, Index products, Index rows)
+Right<T>::Right(Lines<T> source, Index depth, Index columns, Index products, Index rows, bool allows_bfloat16)
     : source_(source),
       depth_(depth),
       columns_(columns),
       storage_(storage_for(source, products, rows)),
-      blocks_(sizeof(T) * (storage_ == Storage::whole       ? depth * round_up(columns, lanes<T>)
+      // Rounding A repays only where each of its numbers meets many of B's.
+      pairs_(can_pair<T> && allows_bfloat16 && depth * columns >= 4096 && rows >= 16 && has_bfloat16_products()),
+      blocks_(sizeof(T) * (storage_ == Storage::whole       ? ceil_div(depth, 1 + pairs_) * round_up(columns, lanes<T>)
                            : storage_ == Storage::one_block ? block_depth * block_width<T>
-                                                            : 0)) {}
+                                                            : 0)),
+      paired_rows_(sizeof(T) * pairs_ * paired_size<T>) {}
 
 template <class T>
 void Right<T>::multiply(Left<T> a, Index rows, T* c, Index c_stride, bool accumulate) {
   if (rows == 0) return;
   if (storage_ == Storage::none) return multiply_unpacked(source_, depth_, columns_, a, rows, c, c_stride, accumulate);
+  if (!pairs_) return multiply_packed<false>(a, rows, c, c_stride, accumulate);
+  for (Index row = 0; row < rows; row += paired_rows)
+    multiply_packed<can_pair<T>>({a.data + row * a.row_stride, a.row_stride, a.depth_stride},
+                                 std::min(paired_rows, rows - row), c + row * c_stride, c_stride, accumulate);
+}
 
+template <class T>
+template <bool Pairs>
+void Right<T>::multiply_packed(Left<T> a, Index rows, T* c, Index c_stride, bool accumulate) {
+  constexpr Index terms = 1 + Pairs, block_terms = block_depth * terms;
   const bool whole = storage_ == Storage::whole;
-  const Index across = ceil_div(columns_, block_width<T>), down = ceil_div(depth_, block_depth);
+  const Index across = ceil_div(columns_, block_width<T>), down = ceil_div(depth_, block_terms);
   const Index padded_columns = round_up(columns_, lanes<T>);
   const Index tiles = ceil_div(rows, tile_rows), short_tile = rows / tiles, tall_tiles = rows % tiles;
   for (Index i = 0; i < down; ++i) {
-    const Index k = (backwards_ ? down - 1 - i : i) * block_depth, depth = std::min(block_depth, depth_ - k);
+    const Index k = (backwards_ ? down - 1 - i : i) * block_terms, count = std::min(block_terms, depth_ - k);
+    const Index depth = ceil_div(count, terms);
+    Left<T> left{a.data + k * a.depth_stride, a.row_stride, a.depth_stride};
+    if constexpr (Pairs) left = pair_left(left, rows, count, paired_rows_.template as<T>());
     for (Index j = 0; j < across; ++j) {
       const Index column = (backwards_ ? across - 1 - j : j) * block_width<T>;
-      const Block block{k, depth, column, std::min(block_width<T>, columns_ - column)};
-      T* b = blocks_.template as<T>() + (whole ? k * padded_columns + column * depth : 0);
-      if (!packed_) (source_.transposed ? pack_columns<T> : pack_rows<T>)(source_, block, b);
-
+      const Block block{k, count, column, std::min(block_width<T>, columns_ - column)};
       const int vectors = ceil_div(block.width, lanes<T>);
+      T* b = blocks_.template as<T>() + (whole ? k / terms * padded_columns + column * depth : 0);
+      if (!packed_)
+        (source_.transposed ? pack_columns<Pairs, T> : pack_rows<Pairs, T>)(source_, block, b, vectors * lanes<T>);
+
       const Index block_bytes = depth * tile_vectors * vector_bytes;
       const char* next = reinterpret_cast<const char*>(b) + (!packed_ ? 0 : backwards_ ? -block_bytes : block_bytes);
-      Tile<T> tile{{a.data + k * a.depth_stride, a.row_stride, a.depth_stride},
-                   b, next, c + column, c_stride, depth,
-                   int(block.width - (vectors - 1) * lanes<T>), accumulate || i > 0};
+      Tile<T> tile{left, b, next, c + column, c_stride, depth, int(block.width - (vectors - 1) * lanes<T>), accumulate || i > 0};
       for (Index t = 0; t < tiles; ++t) {
         const Index height = short_tile + (t < tall_tiles);
-        tile_kernels<T>[(height - 1) * tile_vectors + vectors - 1](tile);
-        tile.a.data += height * a.row_stride, tile.c += height * c_stride;
+        tile_kernels<T, Pairs>[(height - 1) * tile_vectors + vectors - 1](tile);
+        tile.a.data += height * left.row_stride, tile.c += height * c_stride;
         if (tile.upcoming + depth * 64 < next + block_bytes) tile.upcoming += depth * 64;
       }
     }

@@ -37,8 +37,9 @@ constexpr Index padded(Index width) {
 template <class T>
 class Right {
  public:
-  // `products` and `rows` (of A, over all products) are estimates that say how much packing will repay.
-  Right(Lines<T> source, Index depth, Index columns, Index products, Index rows);
+  // `products` and `rows` (of A, over all products) are estimates that say how much packing will repay. With
+  // `allows_bfloat16`, A and B may be rounded to it where that is quicker; sums stay in float.
+  Right(Lines<T> source, Index depth, Index columns, Index products, Index rows, bool allows_bfloat16 = false);
 
   // C (rows x columns) = A B, or C += A B.
   void multiply(Left<T> a, Index rows, T* c, Index c_stride, bool accumulate = false);
@@ -50,10 +51,14 @@ class Right {
   enum class Storage { none, one_block, whole };
   static Storage storage_for(const Lines<T>& source, Index products, Index rows);
 
+  template <bool Pairs>
+  void multiply_packed(Left<T> a, Index rows, T* c, Index c_stride, bool accumulate);
+
   Lines<T> source_;
   Index depth_, columns_;
   Storage storage_;
-  Workspace blocks_;
+  bool pairs_;
+  Workspace blocks_, paired_rows_;
   bool packed_ = false, backwards_ = false;
 };
 

@@ -3,14 +3,46 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "cpu/bfloat16.h"
 #include "cpu/depth/crop.h"
+#include "cpu/recurrent/scan.h"
 #include "cpu/workspace.h"
 
 namespace py = pybind11;
 using namespace fastpose;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+namespace {
+
+// A struct from a Python tuple of its fields, which is the cheapest way to pass many numbers.
+template <class Struct, class... Fields>
+Struct from_tuple(const py::tuple& fields) {
+  return std::apply([](auto... field) { return Struct{field...}; }, fields.cast<std::tuple<Fields...>>());
+}
+
+void bind_recurrent(py::module_& module) {
+  using namespace recurrent;
+  using A = Address;
+  using I = Index;
+  static constexpr auto shape_of = from_tuple<Shape, std::string, bool, bool, I, I, I, I, I, I, I, A, A, A>;
+  static constexpr auto split_of = from_tuple<Split, int, int, int>;
+  module.def("recurrent_forward", [](py::tuple shape, py::tuple split, const Weights& weights, py::tuple io) {
+    const auto arguments = std::tuple(shape_of(shape), split_of(split), weights, from_tuple<Forward, A, A, A, A, A, A, A, A, I>(io));
+    const py::gil_scoped_release unlocked;
+    std::apply(forward, arguments);
+  });
+  module.def("recurrent_backward", [](py::tuple shape, py::tuple split, const Weights& weights, const Weights& dweights, py::tuple io) {
+    const auto arguments = std::tuple(shape_of(shape), split_of(split), weights, dweights, from_tuple<Backward, A, A, I, A, A, A, A, A, A, A>(io));
+    const py::gil_scoped_release unlocked;
+    std::apply(backward, arguments);
+  });
+}
+
+}  // namespace
+
 PYBIND11_MODULE(FASTPOSE_MODULE, module) {
+  bind_recurrent(module);
+  module.def("has_bfloat16_products", has_bfloat16_products);
   module.def("locate_person", locate_person, WithoutGil());
   module.def("resample_depth", resample_depth, WithoutGil());
   py::class_<Workspace>(module, "Workspace", py::buffer_protocol(), py::module_local())

@@ -52,7 +52,8 @@ void* allocate(std::size_t bytes) {
 
 }  // namespace
 
-Workspace::Workspace(std::size_t bytes) : bytes_(bytes), capacity_(std::max<std::size_t>(bytes, 1)) {
+Workspace::Workspace(std::size_t bytes) : bytes_(bytes), capacity_(bytes) {
+  if (!bytes) return;
   {
     const std::lock_guard lock(pool.mutex);
     const auto fit = pool.idle.lower_bound(capacity_);
@@ -73,6 +74,7 @@ Workspace::Workspace(std::size_t bytes) : bytes_(bytes), capacity_(std::max<std:
 }
 
 Workspace::~Workspace() {
+  if (!data_) return;
   const std::lock_guard lock(pool.mutex);
   pool.used_bytes -= capacity_;
   if (capacity_ > idle_limit) {

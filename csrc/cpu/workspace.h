@@ -27,7 +27,7 @@ class Workspace {
   static void poison(bool on);
 
  private:
-  void* data_;
+  void* data_ = nullptr;
   std::size_t bytes_, capacity_;
 };
 

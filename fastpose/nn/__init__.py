@@ -1,8 +1,8 @@
 """Layers on the native kernels."""
 
-from torch.nn import GRU, LSTM, RNN
-
+from fastpose.nn.cells import GRUCell, LSTMCell, RNNCell
 from fastpose.nn.conv_pool import ConvReluPool
+from fastpose.nn.recurrent import GRU, LSTM, RNN
 from fastpose.nn.spatial import SpatialModel
 
-__all__ = ["GRU", "LSTM", "RNN", "ConvReluPool", "SpatialModel"]
+__all__ = ["GRU", "LSTM", "RNN", "ConvReluPool", "GRUCell", "LSTMCell", "RNNCell", "SpatialModel"]

@@ -27,7 +27,9 @@ def reference_gradients(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Fresh aliases keep apart inputs that are one tensor, or of which one was computed from another.
-        aliases = [x.view_as(x) if x is not None and need else x for x, need in zip(inputs, needed, strict=True)]
+        aliases = [
+            x.view_as(x) if x is not None and need else x for x, need in zip(inputs, needed, strict=True)
+        ]
         pairs = [
             (output, cotangent)
             for output, cotangent in zip(reference(*aliases), cotangents, strict=True)

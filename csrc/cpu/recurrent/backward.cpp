@@ -98,7 +98,8 @@ class BackwardWorker : Worker<T> {
       output_weights_.emplace(Lines<T>{W::weight(hr), width}, shape.outputs, width, W::total_steps(), W::total_rows());
     const auto prepare = [&](Weight which, const Matrix<T>& factor, Index columns) {
       if (totals.needs_dweights() && layer.has(which))
-        factors_[which].emplace(Lines<T>{factor[0], factor.stride}, layer.chunk_size, columns, cell.gates, width);
+        factors_[which].emplace(Lines<T>{factor[0], factor.stride}, layer.chunk_size, columns, cell.gates, width,
+                                shape.allows_bfloat16);
     };
     prepare(ih, W::inputs, shape.inputs), prepare(hh, previous_, shape.outputs), prepare(hr, unprojected_, width);
   }
@@ -147,10 +148,10 @@ class BackwardWorker : Worker<T> {
     }
     for (Index i = 0; i < count; ++i) {
       const T* saved = W::saved_row(io_.saved, t, i);
-      if (factors_[hh]) copy(saved + W::saved_h, shape.outputs, previous_[r + i]);
-      if (factors_[hr]) copy(saved + W::saved_h + shape.outputs, width, unprojected_[r + i]);
+      if (factors_[hh]) copy(saved + layer.saved_h(), shape.outputs, previous_[r + i]);
+      if (factors_[hr]) copy(saved + layer.saved_h() + shape.outputs, width, unprojected_[r + i]);
       add(array<T>(io_.dcells, offset(row(r + i), shape.hidden)), width, dc_[i]);
-      cell.backward(W::cell_slice(), {saved + first, saved + W::saved_h + first, output_weights_ ? nullptr : dy(i),
+      cell.backward(W::cell_slice(), {saved + first, saved + layer.saved_h() + first, output_weights_ ? nullptr : dy(i),
                                       output_weights_ ? dunprojected_[i] : dh_[i], dc_[i], dgates_[r + i],
                                       dgates_[r + i] + recurrent_start_, sums_[0]});
     }
@@ -237,6 +238,7 @@ class BackwardWorker : Worker<T> {
 template <class T>
 bool run_backward(const Shape& shape, Split split, const Weights& weights, const Weights& dweights, const Backward& io) {
   const Layer<T> layer(shape, split, weights);
+  layer.check_saved(io.saved_size);
   const Totals<T> totals(layer, dweights, io);
   Crew<Team<T>> teams;
   Crew<BackwardWorker<T>> workers;

@@ -95,12 +95,12 @@ class ForwardWorker : Worker<T> {
       recurrent_weights_->multiply(team_.states.from(team_.before(step)), count, recurrent_[0], recurrent_.stride);
     for (Index i = 0; i < count; ++i) {
       T* saved = W::saved_row(io_.saved, t, i);
-      if (saved) saved += first, copy(h(step, i), output_width, saved + W::saved_h);
+      if (saved) saved += first, copy(h(step, i), output_width, saved + layer.saved_h());
       cell.forward(W::cell_slice(),
                    {projected_[r + i], recurrent_[i], bias_[0], h(step, i), output_weights_ ? unprojected_[i] : h(step + 1, i),
                     cells_[i], output_weights_ ? nullptr : y(i), saved});
       if (io_.cells) copy(cells_[i], width, array<T>(io_.cells, offset(row(r + i), shape.hidden)));
-      if (saved && output_weights_) copy(unprojected_[i], width, saved + W::saved_h + shape.outputs);
+      if (saved && output_weights_) copy(unprojected_[i], width, saved + layer.saved_h() + shape.outputs);
     }
     if (output_weights_) {
       output_weights_->multiply(unprojected_.from(0), count, h(step + 1, 0), team_.states.stride);
@@ -121,6 +121,7 @@ class ForwardWorker : Worker<T> {
 template <class T>
 bool run_forward(const Shape& shape, Split split, const Weights& weights, const Forward& io) {
   const Layer<T> layer(shape, split, weights);
+  if (io.saved) layer.check_saved(io.saved_size);
   Crew<Team<T>> teams;
   Crew<ForwardWorker<T>> workers;
   for (int w = 0; w < shape.directions * split.groups * split.slices; ++w) {
@@ -139,10 +140,6 @@ bool run_forward(const Shape& shape, Split split, const Weights& weights, const 
 }
 
 }  // namespace
-
-Index saved_size(const Shape& shape, bool projected) {
-  return shape.directions * shape.rows * Layer<float>::saved_width(shape, cell_kernels<float>(shape.cell, false), projected);
-}
 
 void forward(const Shape& shape, Split split, const Weights& weights, const Forward& io) {
   const auto run = shape.is_double ? run_forward<double> : run_forward<float>;

@@ -15,7 +15,7 @@ using Address = std::uintptr_t;
 
 struct Shape {
   std::string cell;
-  bool is_double;
+  bool is_double, allows_bfloat16;
   Index inputs, hidden, outputs, directions, steps, batch, rows;
   Address lengths, offsets, reset;
 };
@@ -30,14 +30,14 @@ using Weights = std::vector<std::array<Address, weight_count>>;  // per directio
 
 struct Forward {
   Address x, h0, c0, y, cells, hn, cn, saved;
+  Index saved_size;
 };
 
 struct Backward {
-  Address x, saved, dy, dcells, dhn, dcn, dx, dh0, dc0;
+  Address x, saved;
+  Index saved_size;
+  Address dy, dcells, dhn, dcn, dx, dh0, dc0;
 };
-
-// The numbers that `forward` writes to `saved`.
-Index saved_size(const Shape& shape, bool projected);
 
 void forward(const Shape& shape, Split split, const Weights& weights, const Forward& io);
 

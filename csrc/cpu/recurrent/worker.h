@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <memory>
 #include <optional>
+#include <stdexcept>
 
 #include "cpu/gemm.h"
 #include "cpu/recurrent/cell_rows.h"
@@ -77,11 +78,10 @@ struct Layer {
   bool has(Weight weight) const { return weights[0][weight]; }
 
   // A live row saves the cell's activations, the previous c, the previous h and, if projected, h before weight_hr.
-  static Index saved_h(const Shape& shape, const CellKernels<T>& cell) {
-    return (cell.slots + cell.has_cell) * shape.hidden;
-  }
-  static Index saved_width(const Shape& shape, const CellKernels<T>& cell, bool projected) {
-    return saved_h(shape, cell) + shape.outputs + projected * shape.hidden;
+  Index saved_h() const { return (cell.slots + cell.has_cell) * shape.hidden; }
+  Index saved_width() const { return saved_h() + shape.outputs + has(hr) * shape.hidden; }
+  void check_saved(Index size) const {
+    if (size != shape.directions * shape.rows * saved_width()) throw std::length_error("saved has the wrong size");
   }
 
   const Shape& shape;
@@ -113,8 +113,7 @@ class Worker {
         output_width(layer.has(hr) ? shape.outputs : width),
         peepholes(layer.has(ch), 3 * width),
         inputs(layer.has(ih) ? layer.chunk_size : 0, shape.inputs),
-        saved_h(Layer<T>::saved_h(shape, cell)),
-        saved_width_(Layer<T>::saved_width(shape, cell, layer.has(hr))) {
+        saved_width_(layer.saved_width()) {
     for (int p = 0; p < 3 * layer.has(ch); ++p) copy(weight(ch, p * shape.hidden + first), width, peepholes[0] + p * width);
     rows_.reserve(layer.chunk_size);
   }
@@ -127,7 +126,7 @@ class Worker {
     const Lines<T> lines{weight(which, first * columns), columns, transposed, width, shape.hidden - width};
     const Index rows = cell.gates * width;
     return std::make_optional<Right<T>>(lines, transposed ? columns : rows, transposed ? rows : columns, products,
-                                        total_rows());
+                                        total_rows(), shape.allows_bfloat16);
   }
   Index total_rows() const { return layer.group_size * shape.steps; }
   Index total_steps() const { return ceil_div(layer.group_size, layer.band_size) * shape.steps; }
@@ -182,7 +181,6 @@ class Worker {
   const int slice, group, direction;
   const Index first, width, output_width;  // a projected layer has a single slice
   const Matrix<T> peepholes, inputs;
-  const Index saved_h;
   Index entries = 0, steps = 0;  // of the current band
 
  private:

@@ -5,7 +5,8 @@ units, G gates and P outputs per direction (`proj_size`, else H), a layer maps (
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -51,6 +52,35 @@ class State(NamedTuple):
     c: Tensor | None  # (layers * D, batch, H), LSTM only
 
 
+class Stack(NamedTuple):
+    """The tensors of one call."""
+
+    x: Tensor  # (rows, I)
+    initial: State
+    weights: Sequence[Weights]  # layer by layer, forward direction first
+    masks: Sequence[Tensor] = ()  # none, or the scaled dropout mask after each layer but the last
+
+    def flatten(self) -> list[Tensor | None]:
+        return [self.x, *self.initial, *chain.from_iterable(self.weights), *self.masks]
+
+    @staticmethod
+    def unflatten(tensors: Sequence[Any], entries: int) -> "Stack":
+        """The inverse of `flatten`, for `entries` = layers * D."""
+        size = len(Weights._fields)
+        end = 3 + entries * size
+        weights = [Weights(*tensors[start : start + size]) for start in range(3, end, size)]
+        return Stack(tensors[0], State(tensors[1], tensors[2]), weights, tensors[end:])
+
+
+class Outputs(NamedTuple):
+    """The results of one call, or their gradients."""
+
+    y: Tensor  # (rows, D * P)
+    h: Tensor
+    c: Tensor | None
+    cells: Tensor | None  # (rows, D * H), of the last layer
+
+
 class Kernels(Protocol):
     """A back end, which runs one layer at a time. Its tensors are checked, contiguous and not empty."""
 
@@ -59,6 +89,9 @@ class Kernels(Protocol):
 
     def describe(self, scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str:
         """The kernel that it would run for this stack, and why."""
+
+    def saved_like(self, scan: Scan, x: Tensor, weights: Sequence[Weights]) -> tuple[Tensor, ...]:
+        """Empty tensors like those that `forward` saves for one layer. Sizes may be symbolic, for torch.compile."""
 
     def forward(
         self,

@@ -1,0 +1,134 @@
+"""torch.nn's LSTM, GRU and RNN, with the same arguments, parameters and state_dict, on the native scan."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from fastpose.ops.recurrent import interface
+from fastpose.ops.recurrent.checks import require_tensor, result_dtype
+from fastpose.ops.recurrent.interface import Network
+from fastpose.ops.recurrent.scan import Weights
+from fastpose.ops.recurrent.sequences import Lengths
+
+Sequences = Tensor | PackedSequence
+
+
+def _name_table(layers: int, directions: int, lstm: bool, bias: bool, projected: bool, peephole: bool) -> Any:
+    """The states' names, then per layer and direction the attribute for each field of `Weights`, or ""."""
+    stems = (
+        "weight_ih",
+        "weight_hh",
+        "bias_ih" * bias,
+        "bias_hh" * bias,
+        "weight_hr" * projected,
+        "weight_ch" * peephole,
+    )
+    suffixes = [f"_l{layer}{end}" for layer in range(layers) for end in ("", "_reverse")[:directions]]
+    return ("hx[0]", "hx[1]") if lstm else ("hx",), *[
+        tuple(stem and stem + end for stem in stems) for end in suffixes
+    ]
+
+
+_cached_name_table = cache(_name_table)
+
+
+class _Recurrent(nn.RNNBase):
+    peephole = False
+
+    def _names(self) -> Any:
+        # Dynamo warns about every cache that it traces through.
+        table = _name_table if torch.compiler.is_compiling() else _cached_name_table
+        shape = self.num_layers, 1 + bool(self.bidirectional), self.mode == "LSTM"
+        return table(*shape, bool(self.bias), self.proj_size > 0, self.peephole)
+
+    def _network(self, input: Sequences) -> Network:
+        names = self._names()
+        weights = read_weights(self, names[1:])
+        data = input.data if isinstance(input, PackedSequence) else input
+        require_tensor(data, "input")
+        dtype = weights[0].ih.dtype  # type: ignore[union-attr]
+        if data.dtype != dtype and result_dtype(data) is None:
+            raise ValueError(
+                f"input has dtype {data.dtype}, but the layer has {dtype}: convert one with .to()"
+            )
+        sizes = self.input_size, self.hidden_size, self.proj_size or self.hidden_size
+        return Network(
+            self.mode.lower(), *sizes, 1 + bool(self.bidirectional), weights, names, self.batch_first
+        )
+
+    def forward(
+        self,
+        input: Sequences,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Sequences | None = None,
+    ) -> Any:
+        """As in torch, with two additions.
+
+        lengths: (batch,) integers on any device. Later steps output zeros and leave the state alone.
+        reset: booleans laid out like the input without its last axis. A flag starts a segment from a zero state.
+        """
+        return interface.run_sequence(
+            self._network(input), input, hx, lengths, reset, self.dropout * self.training
+        )
+
+    def _explain(self, input: Sequences) -> str:
+        return interface.explain(self._network(input), input)
+
+
+def read_weights(module: nn.Module, names: Any) -> list[Weights]:
+    """The weights as they are now. Pruning and parametrizations move them out of the quick dictionary."""
+    stored = module._parameters
+    return [
+        Weights._make(
+            [(stored[name] if name in stored else getattr(module, name)) if name else None for name in row]
+        )
+        for row in names
+    ]
+
+
+class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
+    """`torch.nn.LSTM`. With `peephole=True` it gains `weight_ch_l{k}[_reverse]`, (3, H), for the gates i, f, o."""
+
+    def __init__(self, *args: Any, peephole: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not peephole:
+            return
+        self.peephole = True
+        bound = self.hidden_size**-0.5
+        for *_, name in self._names()[1:]:
+            weight = self.get_parameter("weight_hh_l0").new_empty(3, self.hidden_size)
+            self.register_parameter(name, nn.Parameter(weight.uniform_(-bound, bound)))
+
+    def forward(  # type: ignore[override]
+        self,
+        input: Sequences,
+        hx: tuple[Tensor, Tensor] | None = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Sequences | None = None,
+        return_cells: bool = False,
+    ) -> Any:
+        """As in torch, with three additions.
+
+        lengths: (batch,) integers on any device. Later steps output zeros and leave the state alone.
+        reset: booleans laid out like the input without its last axis. A flag starts a segment from a zero state.
+        return_cells: append the last layer's cell state at every step, laid out like the output.
+        """
+        dropout = self.dropout * self.training
+        return interface.run_sequence(self._network(input), input, hx, lengths, reset, dropout, return_cells)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ", peephole=True" * self.peephole
+
+
+class GRU(_Recurrent, nn.GRU):  # type: ignore[misc]
+    """`torch.nn.GRU`, whose call also takes `lengths` and `reset`."""
+
+
+class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
+    """`torch.nn.RNN`, whose call also takes `lengths` and `reset`."""

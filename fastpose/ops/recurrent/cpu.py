@@ -1,0 +1,150 @@
+"""The CPU back end: the `Kernels` protocol over the SIMD scan, whose tensors are all float32 or all float64."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastpose.ops.recurrent.plan import Split, Work, split_work
+from fastpose.ops.recurrent.scan import GATES, Scan, State, Weights
+from fastpose.runtime import cpu
+from fastpose.runtime.cpu import address
+
+_SAVED_PER_UNIT = {"lstm": 5, "gru": 4, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+def _weight_addresses(weights: Sequence[Weights]) -> list[list[int]]:
+    return [[0 if tensor is None else tensor.data_ptr() for tensor in direction] for direction in weights]
+
+
+def _state_addresses(scan: Scan, layer: int, state: State) -> tuple[int, int]:
+    """Where this layer's entries start."""
+    h, c = state
+    start = layer * scan.directions * scan.batch * (8 if scan.dtype is torch.float64 else 4)
+    return (
+        0 if h is None else h.data_ptr() + start * scan.outputs,
+        0 if c is None else c.data_ptr() + start * scan.hidden,
+    )
+
+
+def _split(scan: Scan, x: Tensor, weights: Weights, backward: bool) -> Split:
+    work = Work(
+        GATES[scan.cell],
+        0 if weights.ih is None else x.shape[1],
+        scan.hidden,
+        0 if weights.hh is None else scan.outputs,
+        weights.hr is not None,
+        scan.directions,
+        scan.steps,
+        scan.batch,
+        backward,
+    )
+    return split_work(work, torch.get_num_threads())
+
+
+def _shape(scan: Scan, x: Tensor) -> tuple[Any, ...]:
+    cell, hidden, outputs, directions, steps, batch, dtype, lengths, offsets, reset = scan
+    rows, inputs = x.shape
+    sizes = inputs, hidden, outputs, directions, steps, batch, rows
+    return (
+        cell,
+        dtype is torch.float64,
+        dtype is torch.bfloat16,
+        *sizes,
+        address(lengths),
+        address(offsets),
+        address(reset),
+    )
+
+
+def _saved_size(scan: Scan, x: Tensor, weights: Weights) -> int:
+    """Layer::saved_width in csrc/cpu/recurrent/worker.h lays these numbers out, and the kernel checks their count."""
+    per_row = (_SAVED_PER_UNIT[scan.cell] + (weights.hr is not None)) * scan.hidden + scan.outputs
+    return scan.directions * x.shape[0] * per_row
+
+
+def refusal(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str | None:
+    return cpu.refusal()
+
+
+def describe(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str:
+    split = _split(scan, x, weights[0], backward=False)
+    narrow = scan.dtype is torch.bfloat16 and cpu.kernels().has_bfloat16_products()
+    return (
+        f"CPU SIMD scan ({cpu.instruction_set()}, {x.dtype}{', large products in bfloat16' * narrow}); "
+        f"the first layer takes {split.threads} thread(s): {scan.directions} direction(s) "
+        f"x {split.groups} batch group(s) x {split.slices} hidden slice(s)"
+    )
+
+
+def saved_like(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> tuple[Tensor, ...]:
+    return (x.new_empty(_saved_size(scan, x, weights[0])),)
+
+
+def forward(
+    scan: Scan,
+    layer: int,
+    x: Tensor,
+    weights: Sequence[Weights],
+    initial: State,
+    final: State,
+    cells: Tensor | None,
+    train: bool,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    y = x.new_empty(x.shape[0], scan.directions * scan.outputs)
+    saved_size = _saved_size(scan, x, weights[0]) if train else 0
+    saved = cpu.workspace(saved_size, x.dtype) if train else None
+    cpu.kernels().recurrent_forward(
+        _shape(scan, x),
+        _split(scan, x, weights[0], backward=False),
+        _weight_addresses(weights),
+        (
+            x.data_ptr(),
+            *_state_addresses(scan, layer, initial),
+            y.data_ptr(),
+            address(cells),
+            *_state_addresses(scan, layer, final),
+            address(saved),
+            saved_size,
+        ),
+    )
+    return y, () if saved is None else (saved,)
+
+
+def backward(
+    scan: Scan,
+    layer: int,
+    x: Tensor,
+    weights: Sequence[Weights],
+    initial: State,
+    saved: Sequence[Tensor],
+    dy: Tensor | None,
+    dcells: Tensor | None,
+    dfinal: State,
+    dinitial: State,
+    need_dx: bool,
+    need_dweights: bool,
+) -> tuple[Tensor | None, list[Weights]]:
+    dx = torch.empty_like(x) if need_dx else None
+    dweights = [
+        Weights(*[None if tensor is None else torch.empty_like(tensor) for tensor in direction])
+        for direction in (weights if need_dweights else ())
+    ]
+    cpu.kernels().recurrent_backward(
+        _shape(scan, x),
+        _split(scan, x, weights[0], backward=True),
+        _weight_addresses(weights),
+        _weight_addresses(dweights),
+        (
+            x.data_ptr(),
+            saved[0].data_ptr(),
+            saved[0].numel(),
+            address(dy),
+            address(dcells),
+            *_state_addresses(scan, layer, dfinal),
+            address(dx),
+            *_state_addresses(scan, layer, dinitial),
+        ),
+    )
+    return dx, dweights

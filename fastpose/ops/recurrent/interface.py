@@ -1,0 +1,181 @@
+"""The calls that layers and functions make: arguments as users give them, results as torch returns them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from fastpose.ops.recurrent import function, sequences
+from fastpose.ops.recurrent.checks import checked, require_tensor
+from fastpose.ops.recurrent.scan import Scan, Stack, State, Weights
+from fastpose.ops.recurrent.sequences import Lengths, Rows
+
+
+class Network(NamedTuple):
+    """A stack as its owner describes it. `names` is as in `checks.checked`."""
+
+    cell: str
+    inputs: int
+    hidden: int
+    outputs: int
+    directions: int
+    weights: Sequence[Weights]
+    names: Sequence[Sequence[str]]
+    batch_first: bool = False
+
+
+def _initial_state(network: Network, hx: Any, dimensions: int) -> list[Tensor]:
+    if hx is None:
+        return []
+    if network.cell == "lstm" and len(hx) != 2:
+        raise RuntimeError(f"hx must be a pair (h, c), got {len(hx)} entries")
+    states = list(hx) if network.cell == "lstm" else [hx]
+    for state, name in zip(states, network.names[0], strict=False):
+        require_tensor(state, name)
+        if state.dim() != dimensions:
+            raise RuntimeError(f"for this input {name} should be {dimensions}-D, got {state.dim()}-D")
+    return states
+
+
+def _prepare(network: Network, rows: Rows, states: Sequence[Tensor]) -> tuple[Scan, Stack, bool]:
+    cell, inputs, hidden, outputs, directions, weights, names, _ = network
+    x, steps, batch, lengths, offsets, reset = rows
+    if x.shape[1] != inputs:
+        raise RuntimeError(f"input.size(-1) must be equal to input_size. Expected {inputs}, got {x.shape[1]}")
+    scan = Scan(cell, hidden, outputs, directions, steps, batch, x.dtype, lengths, offsets, reset)
+    return checked(scan, x, State(*states, *[None] * (2 - len(states))), weights, names)
+
+
+def _rows(network: Network, input: Tensor | PackedSequence, lengths: Lengths | None, reset: Any) -> Rows:
+    if isinstance(input, PackedSequence):
+        return sequences.from_packed(input, lengths, reset)
+    return sequences.from_padded(input, network.batch_first, lengths, reset)
+
+
+def run_sequence(
+    network: Network,
+    input: Tensor | PackedSequence,
+    hx: Any,
+    lengths: Lengths | None,
+    reset: Tensor | PackedSequence | None,
+    dropout: float = 0.0,
+    return_cells: bool = False,
+) -> Any:
+    """(output, final state) and, if asked, the last layer's cells, laid out like the input."""
+    rows = _rows(network, input, lengths, reset)
+    unbatched = not isinstance(input, PackedSequence) and input.dim() == 2
+    states = _initial_state(network, hx, 2 if unbatched else 3)
+    scan, stack, plain = _prepare(
+        network, rows, [state.unsqueeze(1) for state in states] if unbatched else states
+    )
+    if isinstance(input, PackedSequence):
+        stack = stack._replace(initial=_reordered(stack.initial, input.sorted_indices, rows.batch))
+    y, h, c, cells = function.run(scan, stack, plain, dropout, return_cells)
+
+    final, per_step = State(h, c), [y] if cells is None else [y, cells]
+    if isinstance(input, PackedSequence):
+        final = _reordered(final, input.unsorted_indices, rows.batch)
+        results: list[Any] = [PackedSequence(tensor, *input[1:]) for tensor in per_step]
+    else:
+        results = [sequences.to_padded(tensor, input, rows, network.batch_first) for tensor in per_step]
+    if unbatched:
+        final = State(*[None if state is None else state.squeeze(1) for state in final])
+    return results[0], final.h if c is None else (final.h, final.c), *results[1:]
+
+
+def _reordered(states: State, order: Tensor | None, batch: int) -> State:
+    if order is None:
+        return states
+    if order.shape != (batch,):
+        raise RuntimeError(f"a packed input of {batch} sequences has {order.numel()} sorted_indices")
+    return State(*[None if state is None else state.index_select(1, order) for state in states])
+
+
+def _single_step(input: Tensor) -> Rows:
+    require_tensor(input, "input")
+    if input.dim() not in (1, 2):
+        raise ValueError(f"expected the input to be 1-D or 2-D, got {input.dim()}-D")
+    x = input if input.dim() == 2 else input.unsqueeze(0)
+    return Rows(x, 1, x.shape[0], None, None, None)
+
+
+def run_step(network: Network, input: Tensor, states: Sequence[Tensor | None]) -> Any:
+    """One step of a cell on (batch, features) or (features,): h, or for an LSTM (h, c)."""
+    rows = _single_step(input)
+    unbatched = input.dim() == 1
+    stacked: list[Any] = []
+    for state, name in zip(states, network.names[0], strict=False):
+        if state is not None:
+            require_tensor(state, name)
+            if state.dim() not in (1, 2):
+                raise ValueError(f"expected {name} to be 1-D or 2-D, got {state.dim()}-D")
+        stacked.append(None if state is None else state[None, None] if unbatched else state.unsqueeze(0))
+    y, _, c, _ = function.run(*_prepare(network, rows, stacked))
+    h = y.squeeze(0) if unbatched else y
+    return h if c is None else (h, c.view_as(h))
+
+
+def explain(network: Network, input: Tensor | PackedSequence, single_step: bool = False) -> str:
+    rows = _single_step(input) if single_step else _rows(network, input, None, None)  # type: ignore[arg-type]
+    return function.explain(*_prepare(network, rows, []))
+
+
+def lstm_cell(gates: Tensor, c: Tensor, peephole: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """One fused LSTM update on your own projections; returns the new (h, c).
+
+    gates: (batch, 4 * H), the sum of both projections and biases, in torch's order i, f, g, o.
+    c: (batch, H). peephole: (3, H), for i, f and o. The batch axis may be left out.
+    """
+    require_tensor(gates, "gates")
+    require_tensor(c, "c")
+    if c.dim() == 0 or c.shape[-1] == 0 or gates.shape != (*c.shape[:-1], 4 * c.shape[-1]):
+        raise RuntimeError(
+            f"expected gates (batch, 4 * H) and c (batch, H), got {tuple(gates.shape)} and {tuple(c.shape)}"
+        )
+    hidden = c.shape[-1]
+    names = ("h", "c"), ("", "", "", "", "", "peephole")
+    network = Network("lstm", 4 * hidden, hidden, hidden, 1, [Weights(None, None, ch=peephole)], names)
+    return run_step(network, gates, (None, c))
+
+
+def lstm_scan(
+    gates: Tensor | PackedSequence,
+    weight_hh: Tensor,
+    hx: tuple[Tensor, Tensor] | None = None,
+    *,
+    peephole: Tensor | None = None,
+    lengths: Lengths | None = None,
+    reset: Tensor | PackedSequence | None = None,
+    batch_first: bool = False,
+    return_cells: bool = False,
+) -> Any:
+    """One LSTM layer over your own input projection; returns what `fastpose.nn.LSTM` does.
+
+    gates: (steps, batch, D * 4 * H) with all biases added, in torch's order i, f, g, o, forward direction first.
+    weight_hh: (4 * H, H) for one direction, or (D, 4 * H, H). peephole: likewise (3, H) or (D, 3, H).
+    hx: (h, c), each (D, batch, H).
+    """
+    require_tensor(weight_hh, "weight_hh")
+    recurrent = weight_hh.unbind() if weight_hh.dim() == 3 else (weight_hh,)
+    if weight_hh.dim() not in (2, 3) or len(recurrent) not in (1, 2) or weight_hh.shape[-1] == 0:
+        raise RuntimeError(
+            f"expected weight_hh of size (4 * H, H) or (D, 4 * H, H), got {tuple(weight_hh.shape)}"
+        )
+    directions, hidden = len(recurrent), weight_hh.shape[-1]
+    peepholes: Sequence[Tensor | None] = [None] * directions
+    if peephole is not None:
+        require_tensor(peephole, "peephole")
+        if peephole.shape != (shape := (*weight_hh.shape[:-2], 3, hidden)):
+            raise RuntimeError(f"expected peephole of size {shape}, got {tuple(peephole.shape)}")
+        peepholes = peephole.unbind() if peephole.dim() == 3 else (peephole,)
+    data = gates.data if isinstance(gates, PackedSequence) else gates
+    require_tensor(data, "gates")
+    if data.shape[-1:] != (directions * 4 * hidden,):
+        raise RuntimeError(
+            f"expected gates.size(-1) to be {directions} x 4 x {hidden}, got {tuple(data.shape)}"
+        )
+    weights = [Weights(None, hh, ch=ch) for hh, ch in zip(recurrent, peepholes, strict=True)]
+    names = ("hx[0]", "hx[1]"), *[("", "weight_hh", "", "", "", "peephole")] * directions
+    network = Network("lstm", data.shape[-1], hidden, hidden, directions, weights, names, batch_first)
+    return run_sequence(network, gates, hx, lengths, reset, return_cells=return_cells)
