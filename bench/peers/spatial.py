@@ -1,4 +1,4 @@
-"""The spatial model in stock torch, done as well as we know how. It is float32 throughout, so not always right."""
+"""The spatial model in stock torch, done as well as we know how. It has no cure for float32's round-off."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from torch.nn.functional import conv2d, softplus
 from fastpose.nn import SpatialModel
 from fastpose.ops.spatial.plan import Plan, make_plan, smooth_length
 
-# How many bytes of spectra a piece holds; None does the whole batch at once. The fastest of these is the peer.
+# Bytes of spectra in a piece; None does the whole batch at once. The fastest of these is the peer.
 PIECES = {"whole": None, "pieces-1M": 1 << 20, "pieces-8M": 8 << 20}
 
 

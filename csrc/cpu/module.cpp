@@ -6,6 +6,7 @@
 #include "cpu/bfloat16.h"
 #include "cpu/depth/crop.h"
 #include "cpu/recurrent/scan.h"
+#include "cpu/spatial/model.h"
 #include "cpu/workspace.h"
 
 namespace py = pybind11;
@@ -38,6 +39,27 @@ void bind_recurrent(py::module_& module) {
   });
 }
 
+void bind_spatial(py::module_& module) {
+  using namespace spatial;
+  using A = spatial::Address;
+  using I = Index;
+  using Radices = const std::vector<int>&;
+  static constexpr auto axis_of = from_tuple<Axis, I, I, I, I, I>;
+  py::class_<Call>(module, "SpatialCall", py::module_local()).def(py::init<I, I, I, A, A, A, A, int>());
+  py::class_<Model>(module, "SpatialModel", py::module_local())
+      .def(py::init([](py::tuple rows, py::tuple columns, double beta, double eps, py::tuple accuracy, bool float64,
+                       const std::vector<py::tuple>& chain, Radices vertical, Radices horizontal) {
+        std::vector<Method> methods;
+        for (const py::tuple& method : chain) methods.push_back(from_tuple<Method, bool, bool>(method));
+        const auto limits = from_tuple<Accuracy, double, double, double, double>(accuracy);
+        return Model({axis_of(rows), axis_of(columns), beta, eps, limits, float64}, methods, vertical, horizontal);
+      }))
+      .def("spectrum_bytes", &Model::spectrum_bytes)
+      .def("transform_priors", &Model::transform_priors, WithoutGil())
+      .def("forward", &Model::forward, WithoutGil())
+      .def("backward", &Model::backward, WithoutGil());
+}
+
 }  // namespace
 
 PYBIND11_MODULE(FASTPOSE_MODULE, module) {
@@ -45,6 +67,7 @@ PYBIND11_MODULE(FASTPOSE_MODULE, module) {
   module.def("has_bfloat16_products", has_bfloat16_products);
   module.def("locate_person", locate_person, WithoutGil());
   module.def("resample_depth", resample_depth, WithoutGil());
+  bind_spatial(module);
   py::class_<Workspace>(module, "Workspace", py::buffer_protocol(), py::module_local())
       .def(py::init<std::size_t>())
       .def_buffer([](Workspace& block) { return py::buffer_info(block.as<std::uint8_t>(), block.bytes()); })

@@ -16,7 +16,7 @@ from fastpose.ops.spatial.messages import spatial_messages
 from fastpose.ops.spatial.plan import make_plan
 from fastpose.ops.spatial.priors import displacement_histograms, inverse_softplus
 
-# After softplus. The flat prior is too faint beside the bias to move a peak, yet its gradient is enough for Adam.
+# After softplus. Beside the bias, the flat prior is too faint to move a peak, yet Adam can raise it.
 _FRESH_BIAS, _FRESH_FLAT_PRIOR = 1e-3, 1e-7
 
 
@@ -27,10 +27,10 @@ def _count(name: str, value: object) -> int:
 
 
 class SpatialModel(nn.Module):
-    """Maps (N, sources, H, W), non-negative -> log-energies (N, joints, H, W), by one round of message passing.
+    """One round of message passing: non-negative maps (N, sources, H, W) -> log-energies (N, joints, H, W).
 
-    `weight[a, v]` at an offset from its centre scores joint `a` lying at that offset from source `v`. The first
-    `joints` sources are the joints themselves. See `functional.spatial_messages` for the equation.
+    `weight[a, v]` at an offset from its centre scores joint `a` lying at that offset from source `v`. The
+    first `joints` sources are the joints themselves. See `functional.spatial_messages` for the equation.
     """
 
     def __init__(
@@ -113,4 +113,5 @@ class SpatialModel(nn.Module):
         return function.describe(make_plan(input, self.weight, self.beta, self.eps), *inputs)
 
     def extra_repr(self) -> str:
-        return f"{self.joints}, kernel_size={self.kernel_size}, sources={self.sources}, beta={self.beta}, eps={self.eps}"
+        options = (f"{name}={getattr(self, name)}" for name in ("kernel_size", "sources", "beta", "eps"))
+        return ", ".join([str(self.joints), *options])

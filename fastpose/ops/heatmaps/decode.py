@@ -23,8 +23,8 @@ def _peaks(maps: Tensor, log: bool) -> tuple[Tensor, Tensor]:
 def decode_heatmaps(heatmaps: Tensor, *, stride: float = 1, log: bool = False) -> tuple[Tensor, Tensor]:
     """Sub-pixel peaks of maps (..., H, W): x, y (..., 2) in image pixels, and the highest values (...).
 
-    It inverts `heatmap_targets` at the same `stride`, and is exact for Gaussians. Pass `log=True` for logits or
-    log-energies. A map that holds a NaN gives NaN. The results carry no gradient.
+    It inverts `heatmap_targets` at the same `stride`, and is exact for Gaussians. Pass `log=True` for logits
+    or log-energies. A map that holds a NaN gives NaN. The results carry no gradient.
     """
     check_maps("heatmaps", heatmaps)
     check_positive("stride", stride)

@@ -23,7 +23,8 @@ def _refine(maps: Tensor, peak: Tensor, position: Tensor, size: int, step: int, 
 def peaks(heatmaps: Tensor, log: bool) -> tuple[Tensor, Tensor]:
     """Maps (M, H, W) -> x, y (M, 2) in map pixels, and the values (M,) of the highest pixels.
 
-    The first of equal pixels wins. A map that holds a NaN gives NaN for all three. Results are at least float32.
+    The first of equal pixels wins. A map that holds a NaN gives NaN for all three.
+    Results are at least float32.
     """
     height, width = heatmaps.shape[1:]
     maps = heatmaps.flatten(1).to(torch.promote_types(heatmaps.dtype, torch.float32))

@@ -71,7 +71,7 @@ def heatmap_targets(
 def heatmap_loss(
     predicted: Tensor, targets: Tensor, visible: Tensor | ArrayLike | None = None, *, kind: str = "softmax"
 ) -> Tensor:
-    """The mean loss of maps (..., H, W) over the joints that are `visible` (...) and have a target; 0 if none.
+    """The mean loss of maps (..., H, W) over joints that are `visible` (...) and have a target; 0 if none.
 
     "softmax" takes logits or log-energies, and gives the Kullback-Leibler divergence of their spatial softmax
     from the normalised target. "mse" is Tompson's mean squared error per pixel.

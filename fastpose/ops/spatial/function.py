@@ -1,7 +1,7 @@
 """Chooses a back end for the spatial model and connects it to autograd."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, cast
@@ -12,6 +12,7 @@ from torch import Tensor
 from fastpose.ops.spatial import reference
 from fastpose.ops.spatial.plan import Gradients, Kernels, Plan, make_plan
 from fastpose.runtime.backend import current, has_memory, transform_refusal, use_native
+from fastpose.runtime.derivatives import needs_reference, reference_gradients
 
 _MODULES = {"cpu": "fastpose.ops.spatial.cpu", "cuda": "fastpose.ops.spatial.gpu"}
 
@@ -53,19 +54,15 @@ def describe(plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor) -> str:
     return f"native: {kernels.describe(plan, heatmaps, weight)}"
 
 
-def backward(
-    kernels: Kernels | None,
+def native_gradients(
+    kernels: Kernels,
     plan: Plan,
     inputs: Sequence[Tensor],
     redone: Tensor,
     dout: Tensor,
     wanted: Sequence[bool],
 ) -> Gradients:
-    """The gradients of maps, weight and bias. The reference gives those that must be differentiable."""
-    if kernels is None or torch.is_grad_enabled() or transform_refusal() or not has_memory(dout):
-        every = torch.func.vjp(partial(reference.log_energies, plan), *inputs)[1](dout)
-        return Gradients(*(x.contiguous() if want else None for x, want in zip(every, wanted, strict=True)))
-    heatmaps, weight, bias = inputs
+    heatmaps, weight, bias = inputs = [tensor.contiguous() for tensor in inputs]
     gradients = Gradients(
         *(torch.empty_like(x) if want else None for x, want in zip(inputs, wanted, strict=True))
     )
@@ -96,8 +93,14 @@ class SpatialMessages(torch.autograd.Function):
             raise RuntimeError(
                 "heatmaps, weight or bias changed shape, dtype or device after the forward pass"
             )
-        inputs = [tensor.contiguous() for tensor in saved]
-        return None, None, *backward(ctx.kernels, ctx.plan, inputs, redone, dout, ctx.needs_input_grad[2:])
+        plan, wanted = ctx.plan, ctx.needs_input_grad[2:]
+        if needs_reference([dout]):
+            return (
+                None,
+                None,
+                *reference_gradients(lambda *x: [reference.log_energies(plan, *x)], saved, wanted, [dout]),
+            )
+        return None, None, *native_gradients(ctx.kernels, plan, saved, redone, dout, wanted)
 
 
 def run(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float) -> Tensor:

@@ -12,10 +12,10 @@ def spatial_messages(
 ) -> Tensor:
     """Log-energies (N, J, H, W) from non-negative maps (N, S, H, W), weight (J, S, kh, kw) and bias (J, S).
 
-        out[n, a] = sum over v of log(softplus(weight[a, v]) * max(heatmaps[n, v], eps) + softplus(bias[a, v]))
+        out[n, a] = sum_v log(softplus(weight[a, v]) * max(heatmaps[n, v], eps) + softplus(bias[a, v]))
 
-    `*` is a true convolution about (kh // 2, kw // 2) with zeros outside the map, and `beta` is the softplus's.
-    The result is float64 for float64 arguments and otherwise float32, also under autocast.
+    `*` is a true convolution about (kh // 2, kw // 2) with zeros outside the map. `beta` is the
+    softplus's. The result is float64 for float64 arguments and otherwise float32, also under autocast.
     """
     inputs = prepare(heatmaps, weight, bias, beta, eps)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

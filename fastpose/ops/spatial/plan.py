@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-# A float32 transform is off by about `e` at every pixel of a message, and the log divides that by the message:
+# A float32 transform is off by about `e` at every pixel, and the log divides that by the message:
 #     e = UNIT_ROUNDOFF * min(NORM_FACTOR * |map|_2 * |prior|_2, PEAK_FACTOR * max(message))
 # A (sample, joint) is redone in float64 unless the sum over sources of e / (message + bias) <= TOLERANCE.
 UNIT_ROUNDOFF = 2.0**-24

@@ -60,7 +60,7 @@ def by_matrices(plan: Plan, maps: Tensor, priors: Tensor) -> Iterator[Tensor]:
 def log_energies(
     plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor, convolve: Convolution = by_fft
 ) -> Tensor:
-    """out[n, a] = sum over v of log(softplus(weight[a, v]) * max(heatmaps[n, v], eps) + softplus(bias[a, v])).
+    """out[n, a] = sum_v log(softplus(weight[a, v]) * max(heatmaps[n, v], eps) + softplus(bias[a, v])).
 
     It works in float64, since the log magnifies a float32 transform's round-off past all use.
     """

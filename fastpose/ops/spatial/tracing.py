@@ -1,5 +1,7 @@
-"""The spatial model as registered operators, for torch.compile and the exporters. Eager calls avoid their cost."""
+"""The spatial model as registered operators, for torch.compile and the exporters."""
 
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ def in_standard_ops(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float,
 
 
 def _exported(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float) -> Tensor:
-    """An exported program runs our kernels. Lowered further, as for ONNX, it holds only standard operators."""
+    """An exported program runs our kernels. Lowered further, as for ONNX, it holds standard operators."""
     inputs = prepare(heatmaps, weight, bias, beta, eps)
     return (function.run if has_memory(heatmaps) else in_standard_ops)(*inputs, beta, eps)
 
@@ -56,13 +58,17 @@ def _backward(
         if (given.shape, given.dtype, given.device) != (expected.shape, expected.dtype, expected.device):
             raise ValueError(f"{name} must have the shape, dtype and device of the forward pass's result")
     plan = make_plan(heatmaps, weight, beta, eps)
-    with torch.no_grad():
-        gradients = function.backward(function.choose(plan, *inputs), plan, inputs, redone, dout, wanted)
-    return [gradient for gradient in gradients if gradient is not None]
+    if kernels := function.choose(plan, *inputs):
+        return [
+            x for x in function.native_gradients(kernels, plan, inputs, redone, dout, wanted) if x is not None
+        ]
+    # Autograd is off inside an operator, but torch.func is not.
+    gradients = torch.func.vjp(partial(reference.log_energies, plan), *inputs)[1](dout)
+    return [x.contiguous() for x in compress(gradients, wanted)]
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, want in zip(arguments[:3], arguments[-1], strict=True) if want]
+    return [x.new_empty(x.shape) for x in compress(arguments, arguments[-1])]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

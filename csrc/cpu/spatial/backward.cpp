@@ -1,0 +1,196 @@
+// The backward pass. It recomputes each message, and sums gradients as operands, so each is transformed back once.
+#include "cpu/spatial/pass.h"
+#include "cpu/workspace.h"
+
+namespace fastpose::spatial {
+namespace {
+
+// A task is one source with one part of the joints. Each part has its own gradient of the maps.
+template <class Stored>
+struct Gradients {
+  const Stored* out;
+  Stored *heatmaps, *weight, *bias;
+  Index parts;
+  Stored* further_heatmaps;  // of the parts after the first
+};
+
+template <class T, class Stored>
+class Backward : Pass<T, Stored> {
+  using Base = Pass<T, Stored>;
+  using V = Vector<T>;
+  using Base::call, Base::convolver, Base::height, Base::n, Base::settings, Base::strips, Base::width;
+
+ public:
+  // The first method overwrites every gradient. The others add to them.
+  Backward(const Pass<T, Stored>& pass, int method, const Gradients<Stored>& gradients)
+      : Base(pass), method_(method), gradients_(gradients) {}
+
+  void run() {
+    std::tie(samples_, joints_) = this->sides(method_);
+    if (method_ == 0) samples_ = Side::whole(Plane::map, call.batch), joints_ = Side::whole(Plane::prior, call.joints);
+    if (samples_.size() == 0) return;
+    const Index joints = ceil_div(joints_.size(), gradients_.parts), kept = std::min(samples_.size(), joints);
+    samples_kept_ = samples_.size() <= joints;
+    const Index kept_size = this->operand_size(samples_kept_ ? Plane::map : Plane::prior);
+    const Index tiled_size = this->operand_size(samples_kept_ ? Plane::prior : Plane::map);
+    tile_ = kept == 1 ? 1 : this->tile_for(2 * tiled_size);
+
+    const Index tasks = call.sources * gradients_.parts;
+    const Index share = this->scratch_size + 2 * (kept * kept_size + tile_ * tiled_size);
+    const int threads = std::min<Index>(call.threads, tasks);
+    const Workspace shares(threads * share * sizeof(V));
+    std::vector<Slot> slots(threads * (kept + tile_));
+    for (int thread = 0; thread < threads; ++thread) {
+      V* next = shares.as<V>() + thread * share + this->scratch_size;
+      for (Index i = 0; i < kept + tile_; ++i) {
+        const Index size = i < tile_ ? tiled_size : kept_size;
+        Slot& slot = slots[thread * (kept + tile_) + i];
+        slot.operand = next, slot.gradient = next + size;
+        next += 2 * size;
+      }
+    }
+    for_each_task(threads, tasks, [&](int thread, Index task) {
+      run_task(task / gradients_.parts, task % gradients_.parts, shares.as<V>() + thread * share,
+               &slots[thread * (kept + tile_)]);
+    });
+  }
+
+ private:
+  // A map or prior of the current source. It is `fresh`, and has no operand yet, until a message uses it.
+  struct alignas(64) Slot {
+    V *operand, *gradient;
+    Plane plane;
+    Index member;
+    bool fresh;
+    double dbias;
+  };
+
+  void run_task(Index source, Index part, V* scratch, Slot* slots) const {
+    const Span samples{0, samples_.size()}, joints = Span::part(joints_.size(), part, gradients_.parts);
+    const Span kept = samples_kept_ ? samples : joints, tiled = samples_kept_ ? joints : samples;
+    const auto open = [](Slot* slot, const Side& side, Span span) {
+      for (Index i = span.begin; i < span.end; ++i, ++slot)
+        slot->plane = side.plane, slot->member = side.members[i], slot->fresh = true, slot->dbias = 0;
+      return slot;
+    };
+    Slot *const kept_begin = slots + tile_, *const kept_end = open(kept_begin, samples_kept_ ? samples_ : joints_, kept);
+    for (Index begin = tiled.begin; begin < tiled.end; begin += tile_) {
+      Slot* const tile_end = open(slots, samples_kept_ ? joints_ : samples_, {begin, std::min(begin + tile_, tiled.end)});
+      for (Slot* a = kept_begin; a < kept_end; ++a)
+        for (Slot* b = slots; b < tile_end; ++b) differentiate(scratch, source, samples_kept_ ? *a : *b, samples_kept_ ? *b : *a);
+      for (Slot* b = slots; b < tile_end; ++b) close(scratch, source, part, *b);
+    }
+    for (Slot* a = kept_begin; a < kept_end; ++a) close(scratch, source, part, *a);
+  }
+
+  void differentiate(V* scratch, Index source, Slot& map, Slot& prior) const {
+    if (this->method_of(map.member, prior.member) != method_) return;
+    for (const Slot* slot : {&map, &prior})
+      if (slot->fresh) this->make_operand(scratch, slot->plane, slot->member, source, slot->operand);
+
+    V *column = scratch, *work = scratch + this->column_size;
+    const auto [bias, slope] = this->background(prior.member, source);
+    const V floor = splat(bias);
+    const Index rows = height, pitch = width;
+    const Stored* dout = gradients_.out + (map.member * call.joints + prior.member) * rows * pitch;
+    const bool correlating = gradients_.heatmaps || gradients_.weight;
+    V dbias{};
+    convolver.convolve(work, map.operand + 1, prior.operand + 1);
+    for (Index strip = 0; strip < strips; ++strip, dout += n) {
+      convolver.read(work, Plane::message, strip, column);
+      const int count = this->lanes_in(strip, pitch);
+      V total{};
+      for (Index row = 0; row < rows; ++row)
+        total += column[row] = this->fetch(dout + row * pitch, count) / maximum(floor, column[row] + floor);
+      dbias += total;
+      if (correlating) convolver.write(work, Plane::message, strip, column);
+    }
+    if (correlating)
+      convolver.correlate(work, map.operand + 1, prior.operand + 1,
+                          {gradients_.heatmaps ? map.gradient : nullptr, map.fresh},
+                          {gradients_.weight ? prior.gradient : nullptr, prior.fresh});
+    prior.dbias += slope * this->sum_of_lanes(dbias);
+    map.fresh = prior.fresh = false;
+  }
+
+  // Takes a slot's gradient back through the clamp or the softplus, and into its tensor.
+  void close(V* scratch, Index source, Index part, const Slot& slot) const {
+    const bool adding = method_ > 0, is_map = slot.plane == Plane::map;
+    const Index index = slot.member * call.sources + source;
+    if (!is_map && gradients_.bias) gradients_.bias[index] = slot.dbias + (adding ? gradients_.bias[index] : 0);
+    Stored* gradient = is_map ? gradients_.heatmaps : gradients_.weight;
+    if (!gradient) return;
+    if (is_map && part > 0) gradient = gradients_.further_heatmaps + (part - 1) * call.batch * call.sources * height * width;
+
+    const auto area = this->region(slot.plane, slot.member, source);
+    const Index whole = is_map ? height * width : settings.rows.kernel * settings.columns.kernel;
+    if (!adding && (slot.fresh || area.rows * area.columns < whole)) std::fill_n(gradient + index * whole, whole, 0);
+    if (slot.fresh) return;
+
+    V *column = scratch, *work = scratch + this->column_size;
+    // Rounded up, so that the clamp's edge is where float64 puts it.
+    const Stored near = settings.eps;
+    const T beta = settings.beta, eps = near < settings.eps ? std::nextafter(near, Stored(INFINITY)) : near;
+    convolver.restore(work, slot.plane, slot.gradient);
+    for (Index strip = 0; strip * n < area.columns; ++strip) {
+      convolver.read(work, slot.plane, strip, column);
+      const Stored* input = this->tensor(slot.plane) + area.offset + strip * n;
+      Stored* to = gradient + area.offset + strip * n;
+      const int count = this->lanes_in(strip, area.columns);
+      const auto drain = [&](auto chain) {
+        for (Index row = 0; row < area.rows; ++row, input += area.pitch, to += area.pitch) {
+          const V value = chain(this->fetch(input, count), column[row]);
+          this->put(to, adding ? value + this->fetch(to, count) : value, count);
+        }
+      };
+      if (is_map) drain([&](V x, V dx) { return x < eps ? V{} : dx; });
+      else drain([&](V w, V dk) { return dk * sigmoid(w * beta); });
+    }
+  }
+
+  const int method_;
+  const Gradients<Stored> gradients_;
+  Side samples_, joints_;
+  bool samples_kept_;
+  Index tile_;
+};
+
+// The split of the joints that ends soonest. A part costs about one joint more, for transforming the maps again.
+Index count_parts(const Call& call) {
+  const auto time = [&](Index parts) {
+    return ceil_div(call.sources * parts, call.threads) * (ceil_div(call.joints, parts) + 1);
+  };
+  Index best = 1;
+  for (Index parts = 2; parts <= std::min<Index>(call.joints, 4); ++parts)
+    if (time(parts) < time(best)) best = parts;
+  return best;
+}
+
+}  // namespace
+
+void Model::backward(Call call, Address dout, Address dheatmaps, Address dweight, Address dbias) const {
+  const Index parts = count_parts(call), further = dheatmaps ? parts - 1 : 0;
+  const Index sample_size = call.sources * settings_.rows.size * settings_.columns.size, size = call.batch * sample_size;
+  const Workspace partial(further * size * (settings_.float64 ? sizeof(double) : sizeof(float)));
+  // The flags may come from the reference, which knows nothing of how many methods there are.
+  const auto* flags = reinterpret_cast<const std::uint8_t*>(call.methods);
+  std::vector<std::uint8_t> methods(flags, flags + call.batch * call.joints);
+  for (std::uint8_t& method : methods) method = std::min<std::size_t>(method, convolvers_.size() - 1);
+  call.methods = reinterpret_cast<Address>(methods.data());
+
+  for (std::size_t method = 0; method < convolvers_.size(); ++method)
+    with_method(method, [&](const auto& convolver, auto stored) {
+      using Stored = decltype(stored);
+      const auto at = [](Address address) { return reinterpret_cast<Stored*>(address); };
+      const Gradients<Stored> gradients{at(dout), at(dheatmaps), at(dweight), at(dbias), parts, partial.as<Stored>()};
+      Backward(Pass(settings_, convolver, call, stored), method, gradients).run();
+      if (further == 0 || method + 1 < convolvers_.size()) return;
+      for_each_task(call.threads, call.batch, [&](int, Index sample) {
+        for (Index part = 0; part < further; ++part)
+          for (Index i = sample * sample_size; i < (sample + 1) * sample_size; ++i)
+            gradients.heatmaps[i] += gradients.further_heatmaps[part * size + i];
+      });
+    });
+}
+
+}  // namespace fastpose::spatial

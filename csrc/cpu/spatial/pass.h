@@ -1,0 +1,182 @@
+// What the forward and backward passes of one method share. They compute in T, on tensors of type Stored.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <tuple>
+
+#include "cpu/spatial/logarithm.h"
+#include "cpu/spatial/model.h"
+#include "cpu/threads.h"
+
+namespace fastpose::spatial {
+
+// Samples meet joints in a table. Each pass keeps the operands of the shorter side, and takes those of the other
+// a tile at a time. So memory stops growing with the batch, and with one sample no prior leaves the cache.
+struct Side {
+  Plane plane;                 // map for samples, prior for joints
+  std::vector<Index> members;  // those with work for this method
+
+  Index size() const { return members.size(); }
+
+  static Side whole(Plane plane, Index size) {
+    Side side{plane, std::vector<Index>(size)};
+    std::iota(side.members.begin(), side.members.end(), 0);
+    return side;
+  }
+};
+
+struct Span {
+  Index begin, end;
+
+  static Span part(Index size, Index part, Index parts) { return {size * part / parts, size * (part + 1) / parts}; }
+};
+
+// Calls work(thread, task) for every task, each on whichever thread is free.
+template <class Work>
+void for_each_task(int threads, Index tasks, const Work& work) {
+  std::atomic<Index> next{0};
+  parallel(std::min<Index>(threads, tasks), [&](int thread, int) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    for (Index task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) work(thread, task);
+  });
+}
+
+template <class T, class Stored>
+class Pass {
+ public:
+  using V = Vector<T>;
+  static constexpr int n = lanes<T>, widest_tile = 4;
+
+  Pass(const Settings& settings, const Convolver<T>& convolver, const Call& call, Stored)
+      : settings(settings),
+        convolver(convolver),
+        call(call),
+        height(settings.rows.size),
+        width(settings.columns.size),
+        strips(ceil_div(width, n)),
+        column_size(std::max(height, settings.rows.taps)),
+        scratch_size(column_size + convolver.scratch_size()) {}
+
+  // An operand is its plane's Euclidean norm in one vector, then the convolver's data.
+  Index operand_size(Plane plane) const { return 1 + convolver.operand_size(plane); }
+
+  // How many operands of this size to work on together, so that they stay in the second-level cache.
+  static Index tile_for(Index vectors) { return std::clamp<Index>((400 << 10) / (vectors * sizeof(V)), 1, widest_tile); }
+
+  // Where a map or the used part of a prior lies in its tensor, or in its gradient's.
+  struct Region {
+    Index offset, rows, columns, pitch;
+  };
+
+  Region region(Plane plane, Index member, Index source) const {
+    const Index index = member * call.sources + source;
+    if (plane == Plane::map) return {index * height * width, height, width, width};
+    const Axis &y = settings.rows, &x = settings.columns;
+    return {(index * y.kernel + y.start) * x.kernel + x.start, y.taps, x.taps, x.kernel};
+  }
+
+  const Stored* tensor(Plane plane) const {
+    return reinterpret_cast<const Stored*>(plane == Plane::map ? call.heatmaps : call.weight);
+  }
+
+  // Clamps a map, or takes a prior's softplus, and gives it to the convolver. `scratch` starts with a column.
+  void make_operand(V* scratch, Plane plane, Index member, Index source, V* operand) const {
+    const Region area = region(plane, member, source);
+    const T beta = settings.beta, scale = 1 / settings.beta;
+    const V eps = splat(T(settings.eps));
+    V* column = scratch;
+    V squares{};
+    for (Index strip = 0; strip * n < area.columns; ++strip) {
+      const Stored* from = tensor(plane) + area.offset + strip * n;
+      const int count = lanes_in(strip, area.columns);
+      const auto inside = first_lanes(count);
+      const auto fill = [&](auto activate) {
+        for (Index row = 0; row < area.rows; ++row) {
+          const V value = inside ? activate(fetch(from + row * area.pitch, count)) : V{};
+          squares += value * value;
+          column[row] = value;
+        }
+      };
+      if (plane == Plane::map) fill([&](V x) { return maximum(eps, x); });
+      else fill([&](V w) { return softplus(w * beta) * scale; });
+      convolver.write(scratch + column_size, plane, strip, column);
+    }
+    convolver.save(scratch + column_size, plane, operand + 1);
+    operand[0] = splat(std::sqrt(sum_of_lanes(squares)));
+  }
+
+  // softplus(bias) and its derivative.
+  std::pair<T, double> background(Index joint, Index source) const {
+    const double z = settings.beta * reinterpret_cast<const Stored*>(call.bias)[joint * call.sources + source];
+    const double small = std::exp(-std::abs(z)), value = (std::max(z, 0.0) + std::log1p(small)) / settings.beta;
+    if (value < settings.accuracy.least_bias) return {settings.accuracy.least_bias, 0};
+    return {value, (z < 0 ? small : 1) / (1 + small)};
+  }
+
+  std::uint8_t& method_of(Index sample, Index joint) const {
+    return reinterpret_cast<std::uint8_t*>(call.methods)[sample * call.joints + joint];
+  }
+
+  // The samples and the joints that have work for this method.
+  std::pair<Side, Side> sides(int method) const {
+    Side samples{Plane::map, {}}, joints{Plane::prior, {}};
+    std::vector<bool> seen(call.joints);
+    for (Index sample = 0; sample < call.batch; ++sample) {
+      bool any = false;
+      for (Index joint = 0; joint < call.joints; ++joint)
+        if (method_of(sample, joint) == method) any = seen[joint] = true;
+      if (any) samples.members.push_back(sample);
+    }
+    for (Index joint = 0; joint < call.joints; ++joint)
+      if (seen[joint]) joints.members.push_back(joint);
+    return {std::move(samples), std::move(joints)};
+  }
+
+  static int lanes_in(Index strip, Index columns) { return std::min<Index>(n, columns - strip * n); }
+
+  static FASTPOSE_MATH Bits<T> first_lanes(int count) {
+    Bits<T> lane;
+    for (int i = 0; i < n; ++i) lane[i] = i;
+    return lane < count;
+  }
+
+  static FASTPOSE_MATH T sum_of_lanes(V vector) {
+    T total = 0;
+    for (int i = 0; i < n; ++i) total += vector[i];
+    return total;
+  }
+
+  static FASTPOSE_MATH V fetch(const Stored* from, int count) {
+    if constexpr (std::is_same_v<T, Stored>) {
+      return load(from, count);
+    } else {
+      const Vector<Stored> whole = load(from, count);
+      Narrow half;
+      std::memcpy(&half, &whole, sizeof half);
+      return __builtin_convertvector(half, V);
+    }
+  }
+
+  static FASTPOSE_MATH void put(Stored* to, V value, int count) {
+    if constexpr (std::is_same_v<T, Stored>) {
+      store(to, value, count);
+    } else {
+      const Narrow half = __builtin_convertvector(value, Narrow);
+      Vector<Stored> whole{};
+      std::memcpy(&whole, &half, sizeof half);
+      store(to, whole, count);
+    }
+  }
+
+  const Settings& settings;
+  const Convolver<T>& convolver;
+  const Call call;
+  const Index height, width, strips, column_size, scratch_size;
+
+ private:
+  typedef float Narrow __attribute__((vector_size(vector_bytes / 2)));
+};
+
+}  // namespace fastpose::spatial
