@@ -55,6 +55,12 @@ FASTPOSE_MATH float approximate_exp2(float x) {
   return x;
 }
 
+// Off by 2^-22, or by that share of a result beyond 1.
+FASTPOSE_MATH float approximate_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 FASTPOSE_MATH float approximate_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

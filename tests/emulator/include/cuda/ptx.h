@@ -23,6 +23,7 @@ inline float perturbed(double exact, float x, double error) {
 }
 inline float approximate_reciprocal(float x) { return perturbed(1.0 / x, x, 0x1p-24); }
 inline float approximate_exp2(float x) { return x < -126 ? 0 : perturbed(__builtin_exp2(x), x, 0x1p-23); }
+inline float approximate_log2(float x) { return perturbed(__builtin_log2(x), x, 0x1p-23); }
 inline float approximate_tanh(float x) { return perturbed(__builtin_tanh(x), x, fabsf(x) < 8 ? 0x1p-11 : 0); }
 
 template <int Bytes>
