@@ -5,6 +5,7 @@
 
 #include "cpu/bfloat16.h"
 #include "cpu/depth/crop.h"
+#include "cpu/depth/render.h"
 #include "cpu/recurrent/scan.h"
 #include "cpu/spatial/model.h"
 #include "cpu/workspace.h"
@@ -67,6 +68,10 @@ PYBIND11_MODULE(FASTPOSE_MODULE, module) {
   module.def("has_bfloat16_products", has_bfloat16_products);
   module.def("locate_person", locate_person, WithoutGil());
   module.def("resample_depth", resample_depth, WithoutGil());
+  module.def("draw_cones", draw_cones, WithoutGil());
+  module.def("draw_sheet", draw_sheet, WithoutGil());
+  module.def("sense_depth", sense_depth, WithoutGil());
+  module.def("step_blanket", step_blanket, WithoutGil());
   bind_spatial(module);
   py::class_<Workspace>(module, "Workspace", py::buffer_protocol(), py::module_local())
       .def(py::init<std::size_t>())

@@ -13,6 +13,8 @@ import fastpose
 from fastpose.runtime.extras import MissingExtraError
 
 COMMANDS = {
+    "inspect": "check a data set and draw its labels on its frames",
+    "render": "render depth video with exact labels from BVH or built-in motion",
     "info": "show versions, devices and the kernels that would run",
 }
 USER_ERRORS = (ValueError, OSError, MissingExtraError)

@@ -16,10 +16,12 @@ from fastpose.data.camera import Camera
 from fastpose.data.depth import check_millimetres
 from fastpose.data.errors import DataError
 from fastpose.data.recording import DataSet
+from fastpose.data.room import Region
 from fastpose.runtime import cpu
 
 Centre = tuple[float, float, float]
 NOBODY: Centre = (float("nan"),) * 3  # type: ignore[assignment]
+ROOM_AREA = 4.0  # square metres in view: a person shows under 1, and a bed with its blanket under 3
 _LEAST_COVER = 0.24  # a cell needs a quarter of its area measured; less would fatten limbs and specks
 
 
@@ -147,6 +149,13 @@ class Crop:
         if not len(seen):
             raise DataError(
                 f"{data.root}: no frame has both a person and labels; check the region and depth unit"
+            )
+        room = data.recordings[0].room
+        if np.median(areas) > ROOM_AREA and room.region is None and room.background is None:
+            region = Region.around(np.concatenate([recording.joints for recording in data]), data.camera)
+            raise DataError(
+                f"{data.root}: the frames show {np.median(areas):.1f} square metres of surface, so the room is still"
+                f" in them: give an empty-scene frame as background, or a region such as {region}"
             )
         # The margin is for hands and feet beyond their joints, and for taller people than those seen.
         across, down, deep = (1.12 * np.quantile(seen, 0.999, axis=0) + 0.12).tolist()

@@ -68,6 +68,17 @@ class Recording:
             yield self.depth(start, start + size)
 
 
+def checked_joints(joints: np.ndarray, camera: Camera, path: Path) -> np.ndarray:
+    """(T, J, 3) labels as float32, with incomplete and all-zero joints masked. Wrong units or axes raise."""
+    labelled = np.isfinite(joints).all(-1) & joints.any(-1)
+    if labelled.any() and not 0.2 <= (distance := np.median((joints[labelled] @ camera.basis)[:, 2])) <= 20:
+        raise DataError(
+            f"{path}: the joints lie {distance:.3g} m in front of the camera: check joint_unit, and the camera's"
+            f" axes ({camera.axes})"
+        )
+    return np.where(labelled[..., None], joints, np.nan).astype(np.float32)
+
+
 def _subject_key(subject: object) -> str:
     """6, "06" and "S6" are one subject."""
     return re.sub(r"^s?0*(?=\d+$)", "", str(subject).strip().lower())

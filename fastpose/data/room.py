@@ -48,6 +48,19 @@ class Region:
         parts: list[Any] = [None, *values] if len(values) == 2 else [tuple(values[:4]), *values[4:]]
         return cls(*parts)
 
+    @classmethod
+    def around(cls, joints: np.ndarray, camera: Camera) -> "Region":
+        """The box and depth range that hold (..., 3) joints and the flesh on them."""
+        points = joints.reshape(-1, 3)
+        points = points[np.isfinite(points).all(1)]
+        (near, far), pixels = np.quantile((points @ camera.basis)[:, 2], (0, 0.9995)), camera.project(points)
+        margin = 0.25 * camera.fx / near
+        box = *(pixels.min(0) - margin), *np.minimum(pixels.max(0) + margin, (camera.width, camera.height))
+        return cls(box, round(max(0, float(near) - 0.3), 2), round(float(far) + 0.2, 2))
+
+    def __str__(self) -> str:
+        return ",".join(f"{value:g}" for value in (*(self.box or ()), self.near, self.far))
+
     def to_dict(self) -> dict[str, Any]:
         return {**({"box": list(self.box)} if self.box else {}), "near": self.near, "far": self.far}
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from fastpose.data.errors import DataError
@@ -15,7 +16,8 @@ _SIDE = re.compile(
 )
 
 
-def _side_and_part(name: str) -> tuple[str, str]:
+def side_and_part(name: str) -> tuple[str, str]:
+    """The word or letter for the side, in lower case ("" if there is none), and the rest of the name."""
     found = _SIDE.search(name)
     return (found[0].lower(), name[: found.start()] + "|" + name[found.end() :]) if found else ("", name)
 
@@ -40,21 +42,27 @@ class Skeleton:
         if unknown := [name for chain in chains for name in chain if name not in names]:
             raise DataError(f"bones name {unknown[0]!r}, which is not among the joints")
         indices = [[names.index(name) for name in chain] for chain in chains]
-        return cls(
-            tuple(names), tuple(bone for chain in indices for bone in zip(chain, chain[1:], strict=False))
-        )  # noqa: RUF007
+        return cls(tuple(names), tuple(bone for chain in indices for bone in pairwise(chain)))
+
+    @classmethod
+    def from_names(cls, names: Sequence[str]) -> "Skeleton":
+        """With the bones of the known skeleton that has most of these joints."""
+        closest = max(SKELETONS.values(), key=lambda known: len(set(known.names) & set(names)))
+        return cls.from_chains(
+            names, [bone for bone in closest.to_dict()["bones"] if set(bone) <= set(names)]
+        )
 
     @cached_property
     def mirror(self) -> tuple[int, ...]:
         """For each joint, the one that takes its place in a mirror image."""
-        parts = [_side_and_part(name) for name in self.names]
+        parts = [side_and_part(name) for name in self.names]
         index = {part: joint for joint, part in enumerate(parts)}
         return tuple(index.get((_OTHER_SIDE.get(side, ""), part), index[side, part]) for side, part in parts)
 
     @cached_property
     def sides(self) -> tuple[str, ...]:
         """For each joint "l", "r" or ""."""
-        return tuple(_side_and_part(name)[0][:1] for name in self.names)
+        return tuple(side_and_part(name)[0][:1] for name in self.names)
 
     @property
     def symmetric(self) -> bool:

@@ -10,12 +10,14 @@ from fastpose.data.errors import DataError
 from fastpose.data.files import listing, mat_depth, read_mat
 from fastpose.data.recording import DataSet, Frames, Recording
 from fastpose.data.room import Room
+from fastpose.data.settings import Settings
 from fastpose.data.skeleton import KINECT
 
+NAME = "UTD-MHAD"
 FPS = 30.0
 LAG = 2  # skeleton[t] fits depth[t + 2] best, for every subject
 _DEPTH_FILE = re.compile(r"(a(\d+)_s(\d+)_t\d+)_depth\.mat")
-ACTIONS = (
+ACTIONS = (  # noqa: SIM905
     "swipe_left swipe_right wave clap throw arm_cross basketball_shoot draw_x draw_circle_clockwise"
     " draw_circle_anticlockwise draw_triangle bowling boxing baseball_swing tennis_swing arm_curl tennis_serve"
     " push knock catch pick_up_and_throw jog walk sit_to_stand stand_to_sit lunge squat"
@@ -46,8 +48,8 @@ def _frames(path: Path, label_file: Path, count: int) -> Frames:
     return Frames(path, count, read)
 
 
-def read(root: Path) -> DataSet:
-    room, recordings = Room(KINECT_CAMERA), []
+def read(root: Path, settings: Settings) -> DataSet:
+    room, recordings = Room(settings.camera(KINECT_CAMERA)), []
     for file in listing(root / "Depth") if (root / "Depth").is_dir() else ():
         if match := _DEPTH_FILE.fullmatch(file.name):
             name, action, subject = match.groups()
@@ -58,4 +60,4 @@ def read(root: Path) -> DataSet:
             recordings.append(Recording(name, subject, title, frames, joints, room))
     if not recordings:
         raise DataError(f"{root / 'Depth'}: no files named like a1_s1_t1_depth.mat")
-    return DataSet("UTD-MHAD", root, KINECT, FPS, tuple(recordings))
+    return DataSet(NAME, root, KINECT, FPS, tuple(recordings))
