@@ -86,7 +86,7 @@ class Backward : Pass<T, Stored> {
   void differentiate(V* scratch, Index source, Slot& map, Slot& prior) const {
     if (this->method_of(map.member, prior.member) != method_) return;
     for (const Slot* slot : {&map, &prior})
-      if (slot->fresh) this->make_operand(scratch, slot->plane, slot->member, source, slot->operand);
+      if (slot->fresh) this->make_operand(scratch, slot->plane, slot->member, source, call.sources, slot->operand);
 
     V *column = scratch, *work = scratch + this->column_size;
     const auto [bias, slope] = this->background(prior.member, source);
@@ -124,7 +124,15 @@ class Backward : Pass<T, Stored> {
 
     const auto area = this->region(slot.plane, slot.member, source);
     const Index whole = is_map ? height * width : settings.rows.kernel * settings.columns.kernel;
-    if (!adding && (slot.fresh || area.rows * area.columns < whole)) std::fill_n(gradient + index * whole, whole, 0);
+    if (!adding) {
+      Stored* unwritten = gradient + index * whole;
+      for (Index row = 0; !slot.fresh && row < area.rows; ++row) {
+        Stored* used = gradient + area.offset + row * area.pitch;
+        std::fill(unwritten, used, 0);
+        unwritten = used + area.columns;
+      }
+      std::fill(unwritten, gradient + (index + 1) * whole, 0);
+    }
     if (slot.fresh) return;
 
     V *column = scratch, *work = scratch + this->column_size;
@@ -139,6 +147,7 @@ class Backward : Pass<T, Stored> {
       const int count = this->lanes_in(strip, area.columns);
       const auto drain = [&](auto chain) {
         for (Index row = 0; row < area.rows; ++row, input += area.pitch, to += area.pitch) {
+          prefetch(input + 2 * n), prefetch(to + 2 * n);
           const V value = chain(this->fetch(input, count), column[row]);
           this->put(to, adding ? value + this->fetch(to, count) : value, count);
         }
@@ -171,7 +180,11 @@ Index count_parts(const Call& call) {
 void Model::backward(Call call, Address dout, Address dheatmaps, Address dweight, Address dbias) const {
   const Index parts = count_parts(call), further = dheatmaps ? parts - 1 : 0;
   const Index sample_size = call.sources * settings_.rows.size * settings_.columns.size, size = call.batch * sample_size;
-  const Workspace partial(further * size * (settings_.float64 ? sizeof(double) : sizeof(float)));
+  const Workspace partial(further * size * element_bytes());
+  const Index taps = settings_.rows.kernel * settings_.columns.kernel;
+  advise_huge_pages(dheatmaps, size * element_bytes());
+  advise_huge_pages(dweight, call.joints * call.sources * taps * element_bytes());
+
   // The flags may come from the reference, which knows nothing of how many methods there are.
   const auto* flags = reinterpret_cast<const std::uint8_t*>(call.methods);
   std::vector<std::uint8_t> methods(flags, flags + call.batch * call.joints);

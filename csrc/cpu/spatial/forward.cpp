@@ -15,7 +15,7 @@ void make_operands(const Pass<T, Stored>& pass, const Side& side, Vector<T>* ope
   const Workspace scratch(threads * pass.scratch_size * vector_bytes);
   for_each_task(threads, tasks, [&](int thread, Index task) {
     pass.make_operand(scratch.as<Vector<T>>() + thread * pass.scratch_size, side.plane, side.members[task / sources],
-                      task % sources, operands + task * pass.operand_size(side.plane));
+                      task % sources, threads, operands + task * pass.operand_size(side.plane));
   });
 }
 
@@ -88,7 +88,8 @@ class Forward : Pass<T, Stored> {
           if (is_frozen(tiled_)) b = frozen(other, source);
           if (!b) {
             V* slot = slots + (t - tiled.begin) * tiled_size;
-            this->make_operand(scratch, tiled_.plane, other, source, slot);
+            const Index step = t + 1 < tiled.end ? call.sources : 1 - (t - tiled.begin) * call.sources;
+            this->make_operand(scratch, tiled_.plane, other, source, step, slot);
             b = slot;
           }
           add_message(scratch, samples_kept ? a : b, samples_kept ? b : a, sample, joint, source, cell);
@@ -170,6 +171,7 @@ Index Model::spectrum_bytes() const {
 }
 
 void Model::transform_priors(const Call& call, Address spectra) const {
+  advise_huge_pages(spectra, call.joints * call.sources * spectrum_bytes());
   const Side joints = Side::whole(Plane::prior, call.joints);
   with_method(0, [&](const auto& convolver, auto stored) {
     const Pass pass(settings_, convolver, call, stored);
@@ -179,6 +181,7 @@ void Model::transform_priors(const Call& call, Address spectra) const {
 
 void Model::forward(const Call& call, Address spectra, Address out) const {
   std::memset(reinterpret_cast<void*>(call.methods), 0, call.batch * call.joints);
+  advise_huge_pages(out, call.batch * call.joints * settings_.rows.size * settings_.columns.size * element_bytes());
   bool pending = true;
   for (int method = 0; pending; ++method)
     with_method(method, [&](const auto& convolver, auto stored) {

@@ -61,12 +61,11 @@ auto writer(P* to) {
 }
 
 template <class P>
-void add_conjugate_products(Index length, const P* g, const P* other, Sum<P> sum) {
+FASTPOSE_MATH void add_conjugate_product(Sum<P> sum, Index i, const P& g, const P* other) {
   if (!sum.data) return;
-  for (Index i = 0; i < length; ++i) {
-    const P term = times_conjugate(g[i], other[i]);
-    sum.data[i] = sum.fresh ? term : sum.data[i] + term;
-  }
+  P term = times_conjugate(g, other[i]);
+  if (!sum.fresh) term = term + sum.data[i];
+  writer(sum.data)(i, term);
 }
 
 }  // namespace
@@ -109,9 +108,11 @@ void Line<T>::forward(P* z, P* spectrum) const {
 
 template <class T>
 void Line<T>::correlate(P* z, const P* a, const P* b, Sum<P> da, Sum<P> db) const {
-  forward(z, z);
-  add_conjugate_products(length_, z, b, da);
-  add_conjugate_products(length_, z, a, db);
+  run_stages<fft::forward>(z);
+  run_innermost<fft::forward>(innermost_, length_, reader(z), [=](Index i, const P& g) __attribute__((always_inline)) {
+    add_conjugate_product(da, i, g, b);
+    add_conjugate_product(db, i, g, a);
+  });
 }
 
 template <class T>

@@ -17,9 +17,18 @@ FASTPOSE_MATH V log1p_of_fraction(V x) {
   return series * s;
 }
 
+// softplus(z) = max(z, 0) + log1p(exp(-|z|)). Up to this z, as in most of a prior, `log1p_of_small` serves.
+constexpr double small_softplus = -2.78;
+
+// log(1 + x) for 0 <= x <= 1/16, with no division.
 template <class V>
-FASTPOSE_MATH V softplus(V z) {
-  return relu(z) + log1p_of_fraction(exp(minimum(z, -z)));
+FASTPOSE_MATH V log1p_of_small(V x) {
+  using T = Scalar<V>;
+  constexpr int terms = sizeof(T) == 4 ? 6 : 13;
+  V series = splat(T(1.0 / terms));
+#pragma GCC unroll 16
+  for (int k = terms - 1; k > 0; --k) series = T(1.0 / k) - series * x;
+  return series * x;
 }
 
 // A product of positive normal numbers that cannot overflow, since it counts its powers of two apart.

@@ -33,6 +33,9 @@ struct Span {
   static Span part(Index size, Index part, Index parts) { return {size * part / parts, size * (part + 1) / parts}; }
 };
 
+// Into the second-level cache. Strips cross rows, a pattern that the hardware's prefetcher catches too late.
+FASTPOSE_MATH void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 // Calls work(thread, task) for every task, each on whichever thread is free.
 template <class Work>
 void for_each_task(int threads, Index tasks, const Work& work) {
@@ -82,8 +85,10 @@ class Pass {
   }
 
   // Clamps a map, or takes a prior's softplus, and gives it to the convolver. `scratch` starts with a column.
-  void make_operand(V* scratch, Plane plane, Index member, Index source, V* operand) const {
+  // Meanwhile it fetches the plane that the caller will ask for next, which is `step` planes further on.
+  void make_operand(V* scratch, Plane plane, Index member, Index source, Index step, V* operand) const {
     const Region area = region(plane, member, source);
+    const Index ahead = region(plane, member, source + step).offset - area.offset;
     const T beta = settings.beta, scale = 1 / settings.beta;
     const V eps = splat(T(settings.eps));
     V* column = scratch;
@@ -92,15 +97,29 @@ class Pass {
       const Stored* from = tensor(plane) + area.offset + strip * n;
       const int count = lanes_in(strip, area.columns);
       const auto inside = first_lanes(count);
-      const auto fill = [&](auto activate) {
+      const auto input = [&](Index row) { return fetch(from + row * area.pitch, count); };
+      const auto fill = [&](auto value_at) {
         for (Index row = 0; row < area.rows; ++row) {
-          const V value = inside ? activate(fetch(from + row * area.pitch, count)) : V{};
+          const V value = inside ? value_at(row) : V{};
           squares += value * value;
           column[row] = value;
         }
       };
-      if (plane == Plane::map) fill([&](V x) { return maximum(eps, x); });
-      else fill([&](V w) { return softplus(w * beta) * scale; });
+      if (plane == Plane::map) {
+        fill([&](Index row) { return prefetch(from + row * area.pitch + ahead), maximum(eps, input(row)); });
+      } else {
+        // As one loop, the chain of dependent instructions is too long for the processor to overlap rows.
+        V largest = splat(T(small_softplus));
+        for (Index row = 0; row < area.rows; ++row) {
+          prefetch(from + row * area.pitch + ahead);
+          const V z = input(row) * beta;
+          largest = maximum(z, largest);
+          column[row] = exp(minimum(z, -z));
+        }
+        if (sum_of_lanes(inside ? largest - T(small_softplus) : V{}) == 0)
+          fill([&](Index row) { return log1p_of_small(column[row]) * scale; });
+        else fill([&](Index row) { return relu(input(row)) + log1p_of_fraction(column[row]) * scale; });
+      }
       convolver.write(scratch + column_size, plane, strip, column);
     }
     convolver.save(scratch + column_size, plane, operand + 1);

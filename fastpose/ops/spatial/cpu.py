@@ -29,7 +29,7 @@ _STAGE_COSTS = {
     16: 5.0,
 }
 _POINT_COST = 4.0  # for multiplying, twisting and transposing it
-_TAP_COST = 0.6
+_TAP_COST = 1.0
 _LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 
 
