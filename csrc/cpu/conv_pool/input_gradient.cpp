@@ -1,0 +1,150 @@
+// The gradient of each input patch is a weighted sum of the filters that it won for. A group of filters, a vector
+// of channels at a time, stays in the L1 cache while the patches are added up on a padded canvas.
+#include <deque>
+
+#include "cpu/conv_pool/sparse.h"
+#include "cpu/threads.h"
+#include "cpu/workspace.h"
+
+namespace fastpose::conv_pool {
+namespace {
+
+constexpr Index run_pixels = 256;  // pooled pixels that are listed at a time
+
+// Filters are [chunk][filter][y][x][channel], with each row in whole vectors. The canvas is [chunk][y][x][channel].
+struct Layout {
+  Index chunk_channels, chunks;
+  Patch patch;
+  Index filter_floats, group_filters, canvas_pitch, canvas_floats;
+
+  explicit Layout(const Shape& s)
+      : chunk_channels(s.planar() ? s.channels : width),
+        chunks(ceil_div(s.channels, chunk_channels)),
+#ifndef DL
+#define DL 10
+#endif
+        patch(s.kernel_height, ceil_div(s.kernel_width * chunk_channels, width), DL),
+        filter_floats(patch.rows * patch.vectors * width),
+        canvas_pitch((s.width + 2 * s.padding_x) * chunk_channels),
+        canvas_floats(round_up((s.height + 2 * s.padding_y) * canvas_pitch + width, 16)) {
+    const Index fitting = source_bytes / (patch.piece_rows * patch.piece_vectors * vector_bytes);
+    group_filters = round_up(ceil_div(s.filters, ceil_div(s.filters, round_up(fitting, width))), width);
+  }
+};
+
+void arrange_filter(const Shape& s, const Layout& layout, Weight weight, Index chunk, Index filter, float* to) {
+  const Index first = chunk * layout.chunk_channels, count = std::min(layout.chunk_channels, s.channels - first);
+  const Index step = weight_index(s, weight, 0, 1, 0, 0);
+  std::fill_n(to, layout.filter_floats, 0.f);
+  for (Index y = 0; y < s.kernel_height; ++y, to += layout.patch.vectors * width)
+    for (Index x = 0; x < s.kernel_width; ++x) {
+      const float* from = weight.data + weight_index(s, weight, filter, first, y, x);
+      for (Index c = 0; c < count; ++c) to[x * layout.chunk_channels + c] = from[c * step];
+    }
+}
+
+class Worker {
+ public:
+  Worker(const Shape& s, const Layout& layout, Index most_chunks)
+      : s_(s),
+        layout_(layout),
+        capacity_(run_pixels * layout.group_filters + width),
+        canvas_(most_chunks * layout.canvas_floats * sizeof(float)),
+        lists_(4 * run_pixels * sizeof(List)),
+        terms_(2 * capacity_ * sizeof(float)) {}
+
+  // Chunks [first_chunk, first_chunk + chunks) of one image.
+  void run(const float* filters, const Cotangent& dout, Activations dinput, Index image, Index first_chunk, Index chunks) {
+    float* const canvas = canvas_.as<float>();
+    std::fill_n(canvas, chunks * layout_.canvas_floats, 0.f);
+    const Index pixels = s_.pooled_height() * s_.pooled_width(), runs = ceil_div(pixels, run_pixels);
+    for (Index run = 0; run < runs; ++run)
+      for (Index filter = 0; filter < s_.filters; filter += layout_.group_filters) {
+        const Index lists = list_winners(dout, image, pixels * run / runs, pixels * (run + 1) / runs, filter);
+        for (Index chunk = 0; chunk < chunks; ++chunk)
+          add_patches(layout_.patch, lists_.as<List>(), lists, terms(),
+                      filters + ((first_chunk + chunk) * s_.filters + filter) * layout_.filter_floats,
+                      canvas + chunk * layout_.canvas_floats, {layout_.patch.vectors * width, layout_.canvas_pitch});
+      }
+    crop(dinput, image, first_chunk, chunks);
+  }
+
+ private:
+  Terms terms() const { return {terms_.as<std::int32_t>(), terms_.as<float>() + capacity_}; }
+
+  // One list for each element of each window that won for a filter of the group. Returns their number.
+  Index list_winners(Cotangent dout, Index image, Index first_pixel, Index last_pixel, Index first_filter) {
+    const Index across = s_.pooled_width(), all_filters = s_.filters;
+    const Index filters = std::min(layout_.group_filters, all_filters - first_filter);
+    const Index x_pitch = layout_.chunk_channels, y_pitch = layout_.canvas_pitch;
+    const int filter_floats = layout_.filter_floats;
+    const Integers lane_offsets = lane_numbers() * filter_floats;
+    const Terms to = terms();
+    List* list = lists_.as<List>();
+    int end = 0;
+    Index at = (image * s_.pooled_height() * across + first_pixel) * all_filters + first_filter;
+    for (Index pixel = first_pixel, y = pixel / across, x = pixel % across; pixel < last_pixel; ++pixel, at += all_filters) {
+      for (int element = 0; element < 4; ++element) {
+        const int begin = end;
+        for (Index f = 0; f < filters; f += width) {
+          const auto [value, winner] = read_gradient(dout, at + f, lanes_within(filters - f));
+          end = to.append(end, lane_offsets + int(f * filter_floats), value, winner == element);
+        }
+        *list = {begin, end, (2 * y + element / 2) * y_pitch + (2 * x + element % 2) * x_pitch};
+        list += end > begin;
+      }
+      if (++x == across) x = 0, ++y;
+    }
+    return list - lists_.as<List>();
+  }
+
+  void crop(Activations dinput, Index image, Index first_chunk, Index chunks) const {
+    const Shape s = s_;
+    const Layout layout = layout_;
+    for (Index y = 0; y < s.height; ++y) {
+      const float* row = canvas_.as<float>() + (y + s.padding_y) * layout.canvas_pitch + s.padding_x * layout.chunk_channels;
+      const Index at = (image * s.height + y) * s.width * s.channels;
+      if (s.planar()) {
+        for (Index i = 0; i < s.width * s.channels; i += width)
+          write(dinput, at + i, load(row + i), lanes_within(s.width * s.channels - i));
+        continue;
+      }
+      for (Index x = 0; x < s.width; ++x)
+        for (Index chunk = 0, c = first_chunk * width; chunk < chunks; ++chunk, c += width)
+          write(dinput, at + x * s.channels + c, load(row + chunk * layout.canvas_floats + x * width),
+                lanes_within(s.channels - c));
+    }
+  }
+
+  const Shape& s_;
+  const Layout& layout_;
+  Index capacity_;
+  Workspace canvas_, lists_, terms_;
+};
+
+}  // namespace
+
+void input_gradient(const Shape& s, Weight weight, Cotangent dout, Activations dinput, int threads) {
+  const Layout layout(s);
+  threads = useful_threads(threads, multiplications(s), s.batch * layout.chunks);
+  // Small batches are split by channels as well.
+  const Index parts = s.batch % threads && s.batch < 4 * threads ? std::min<Index>(threads, layout.chunks) : 1;
+  const Index patches = layout.chunks * s.filters;
+  const Workspace filters(patches * layout.filter_floats * sizeof(float));
+  std::deque<Worker> workers;
+  for (int i = 0; i < threads; ++i) workers.emplace_back(s, layout, ceil_div(layout.chunks, parts));
+
+  parallel(threads, [&](int thread, int team) {
+    for (Index i = patches * thread / team; i < patches * (thread + 1) / team; ++i)
+      arrange_filter(s, layout, weight, i / s.filters, i % s.filters, filters.as<float>() + i * layout.filter_floats);
+  });
+  std::atomic<Index> next{0};
+  parallel(threads, [&](int thread, int) {
+    for (Index task; (task = next++) < s.batch * parts;) {
+      const Index first = layout.chunks * (task % parts) / parts, last = layout.chunks * (task % parts + 1) / parts;
+      workers[thread].run(filters.as<float>(), dout, dinput, task / parts, first, last - first);
+    }
+  });
+}
+
+}  // namespace fastpose::conv_pool

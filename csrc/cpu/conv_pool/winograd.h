@@ -1,0 +1,77 @@
+// Winograd's F(2 x 2, 3 x 3), whose output tile is one pooling window: 16 products in place of 36.
+//
+// A kernel of any size is cut into blocks of up to 3 x 3 taps, which are summed like further channels. So even a
+// one-channel layer has a sum to spread the cost of the output transform over. The transforms only add and halve,
+// and so keep exact the ties of flat regions and of small integers, which larger tiles would break at random.
+#pragma once
+
+#include "cpu/conv_pool/storage.h"
+
+namespace fastpose::conv_pool {
+
+// The blocks along one axis of the kernel. The last may have two taps, which need only the first three of the four
+// products, or one, which sits in the block's middle and needs the middle two.
+struct Axis {
+  Index taps;
+
+  Index blocks() const { return ceil_div(taps, 3); }
+  Index origin(Index block) const { return 3 * block - (taps - 3 * block == 1); }
+  bool has_tap(Index block, int slot) const { return origin(block) + slot >= 3 * block && origin(block) + slot < taps; }
+  Index blocks_using(int product) const { return (taps + (product == 3 ? 0 : product == 0 ? 1 : 2)) / 3; }
+};
+
+// Each of the 16 products is a matrix product over (block row, block column, channel). Depths count 32-bit words,
+// which hold one float or, if paired, two channels in bfloat16.
+struct Products {
+  Axis rows, columns;
+  Index block_depth, depth[16], start[16], total_depth = 0;
+
+  Products(const Shape& s, bool paired)
+      : rows{s.kernel_height}, columns{s.kernel_width}, block_depth(ceil_div(s.channels, 1 + paired)) {
+    for (int p = 0; p < 16; ++p) {
+      start[p] = total_depth;
+      total_depth += depth[p] = rows.blocks_using(p / 4) * columns.blocks_using(p % 4) * block_depth;
+    }
+  }
+
+  // Where a block starts within the depth of product p, or -1 if it has no part in it.
+  Index offset(int p, Index block_y, Index block_x) const {
+    const Index across = columns.blocks_using(p % 4);
+    return block_y < rows.blocks_using(p / 4) && block_x < across ? (block_y * across + block_x) * block_depth : -1;
+  }
+};
+
+// Filters are packed as [panel][product][depth][filters of the panel, in whole vectors].
+constexpr int max_panel_vectors = vector_registers == 32 ? 4 : 2;
+#ifndef PV
+#define PV 2
+#endif
+// With few channels, a narrower panel stays in the L1 cache along with its products.
+inline Index panel_filters(const Shape& s) { return (s.planar() ? PV : max_panel_vectors) * width; }
+
+// Each transform works along one axis, on vectors that lie `step` apart.
+FASTPOSE_MATH void transform_input(Floats* d, int step) {
+  const Floats a = d[0], b = d[step], c = d[2 * step], e = d[3 * step];
+  d[0] = a - c, d[step] = b + c, d[2 * step] = c - b, d[3 * step] = b - e;
+}
+
+FASTPOSE_MATH void transform_filter(Floats* g, int step) {
+  const Floats ends = g[0] + g[2 * step], middle = g[step];
+  g[3 * step] = g[2 * step], g[step] = (ends + middle) * .5f, g[2 * step] = (ends - middle) * .5f;
+}
+
+FASTPOSE_MATH void transform_output(Floats* m, int step) {
+  const Floats b = m[step], c = m[2 * step];
+  m[0] += b + c, m[step] = b - c - m[3 * step];
+}
+
+// Applies a transform to the columns of a 4 x 4 tile, then to its first `Rows` rows.
+template <auto Transform, int Rows = 4>
+FASTPOSE_MATH void transform_tile(Floats* tile) {
+#pragma GCC unroll 4
+  for (int j = 0; j < 4; ++j) Transform(tile + j, 4);
+#pragma GCC unroll 4
+  for (int i = 0; i < Rows; ++i) Transform(tile + 4 * i, 1);
+}
+
+}  // namespace fastpose::conv_pool

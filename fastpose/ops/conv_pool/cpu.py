@@ -1,0 +1,127 @@
+"""Launches the SIMD kernels of csrc/cpu/conv_pool."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastpose.ops.conv_pool.plan import Gradients, NotFiniteError, Packed, Plan
+from fastpose.runtime import cpu
+
+_DTYPES = (torch.float32, torch.bfloat16)
+# The backward pass keeps offsets into filters and lists in 32 bits.
+_MOST_FILTERS, _MOST_TAPS = 1 << 16, 1 << 14
+# From this size on, malloc maps fresh pages, whose faults would take as long as the first layer's arithmetic.
+_POOLED_BYTES = 1 << 17
+
+
+def refusal(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    for dtype in (plan.dtype, input.dtype):
+        if dtype not in _DTYPES:
+            return f"the CPU kernels take float32 and bfloat16, not {dtype}"
+    if plan.shape.filters > _MOST_FILTERS or plan.shape.kernel_height * plan.shape.kernel_width > _MOST_TAPS:
+        return f"the CPU kernels take up to {_MOST_FILTERS} filters of {_MOST_TAPS} taps"
+    return cpu.refusal()
+
+
+def describe(plan: Plan) -> str:
+    products = "bfloat16" if _paired(plan) else "float32"
+    return f"{cpu.instruction_set()} Winograd forward with {products} products, sparse backward"
+
+
+def _paired(plan: Plan) -> bool:
+    return plan.dtype == torch.bfloat16 and cpu.kernels().conv_pool.can_pair(plan.shape)
+
+
+def _empty(size: tuple[int, int, int, int], dtype: torch.dtype) -> Tensor:
+    """Channels-last, and no view, so that autograd lets it be changed in place."""
+    _, channels, height, width = size
+    strides = height * width * channels, 1, width * channels, channels
+    if math.prod(size) * dtype.itemsize < _POOLED_BYTES:
+        return torch.empty_strided(size, strides, dtype=dtype, device="cpu")
+    memory = cpu.workspace(math.prod(size), dtype)
+    return memory.set_(memory.untyped_storage(), 0, size, strides)
+
+
+def _dense(tensor: Tensor, channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return tensor.resolve_neg().contiguous(memory_format=layout)
+
+
+def _dense_input(plan: Plan, input: Tensor) -> Tensor:
+    return _dense(input, plan.shape.channels >= cpu.kernels().conv_pool.planar_below)
+
+
+def _dense_weight(weight: Tensor) -> Tensor:
+    return _dense(weight.float(), weight.is_contiguous(memory_format=torch.channels_last))
+
+
+def _activations(tensor: Tensor) -> tuple[int, bool]:
+    return tensor.data_ptr(), tensor.dtype == torch.bfloat16
+
+
+def _weight(tensor: Tensor | None) -> tuple[int, bool]:
+    return cpu.address(tensor), tensor is not None and not tensor.is_contiguous()
+
+
+def _pack(plan: Plan, weight: Tensor, paired: bool) -> Tensor:
+    native, weight = cpu.kernels().conv_pool, _dense_weight(weight)
+    filters = cpu.workspace(native.packed_size(plan.shape, paired), torch.float32)
+    native.pack(plan.shape, _weight(weight), paired, filters.data_ptr(), torch.get_num_threads())
+    return filters
+
+
+def forward(
+    plan: Plan,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    training: bool,
+    packed: Packed | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    packed, paired = {} if packed is None else packed, _paired(plan)
+    key = cpu.instruction_set(), paired
+    filters = packed.get(key)
+    if filters is None:
+        filters = packed[key] = _pack(plan, weight, paired)
+    input = _dense_input(plan, input)
+    bias = None if bias is None else _dense(bias.float(), False)
+    seed = int(torch.randint(1 << 62, (), device="cpu")) if plan.dropout else 0
+    out = _empty(plan.shape.output, plan.dtype)
+    winners = _empty(plan.shape.output, torch.uint8) if training else None
+    finite = cpu.kernels().conv_pool.forward(
+        plan.shape,
+        _activations(input),
+        filters.data_ptr(),
+        paired,
+        cpu.address(bias),
+        plan.dropout,
+        plan.scale,
+        seed,
+        _activations(out),
+        cpu.address(winners),
+        torch.get_num_threads(),
+    )
+    if not finite:
+        raise NotFiniteError
+    return out, winners
+
+
+def backward(
+    plan: Plan, input: Tensor, weight: Tensor, winners: Tensor, dout: Tensor, needed: Sequence[bool]
+) -> Gradients:
+    native, shape, threads = cpu.kernels().conv_pool, plan.shape, torch.get_num_threads()
+    weight, winners, dout = _dense_weight(weight), _dense(winners, True), _dense(dout, True)
+    cotangent = _activations(dout), winners.data_ptr(), plan.scale
+    dinput = _empty(shape.input, input.dtype) if needed[0] else None
+    dweight = torch.empty_like(weight) if needed[1] else None
+    dbias = weight.new_empty(shape.filters) if needed[2] else None
+    if dweight is not None or dbias is not None:
+        input = _dense_input(plan, input)
+        native.weight_gradient(
+            shape, _activations(input), *cotangent, _weight(dweight), cpu.address(dbias), threads
+        )
+    if dinput is not None:
+        native.input_gradient(shape, _weight(weight), *cotangent, _activations(dinput), threads)
+    return dinput, dweight, dbias
