@@ -36,6 +36,18 @@ FASTPOSE_MATH unsigned short float_to_bfloat16(float value) {
   return bits;
 }
 
+FASTPOSE_MATH unsigned floats_to_halves(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+FASTPOSE_MATH unsigned floats_to_bfloat16s(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
 FASTPOSE_MATH unsigned float_to_tf32(float value) {
   unsigned bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
@@ -43,7 +55,7 @@ FASTPOSE_MATH unsigned float_to_tf32(float value) {
 }
 #endif
 
-// The special-function unit: about one unit in the last place for the reciprocal, two for 2^x, 2^-11 for tanh.
+// The special-function unit: about one unit in the last place for the reciprocal, and two for 2^x.
 
 FASTPOSE_MATH float approximate_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -58,11 +70,6 @@ FASTPOSE_MATH float approximate_exp2(float x) {
 // Off by 2^-22, or by that share of a result beyond 1.
 FASTPOSE_MATH float approximate_log2(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-FASTPOSE_MATH float approximate_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -99,6 +106,19 @@ FASTPOSE_MATH void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 #endif
+}
+
+// A counter in global memory, for the blocks of a cooperative grid. Whoever has waited for a count sees what was
+// written before each count_up(), and through __syncthreads() so do the other threads of both blocks.
+
+FASTPOSE_MATH void count_up(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+FASTPOSE_MATH void wait_for_count(const unsigned* counter, unsigned count) {
+  unsigned seen;
+  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  while (int(seen - count) < 0);
 }
 
 // Tensor cores. A warp adds a (16 x K) * b (K x 8) to c, where a word holds two 16-bit values (K = 16) or one

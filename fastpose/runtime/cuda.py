@@ -49,7 +49,7 @@ _parameters = _Parameters()
 def _packer(name: str, fields: tuple[Field, ...]) -> Callable[..., None]:
     """A function with one parameter per field, generated so that a launch runs no Python loop."""
     layout = struct.Struct("".join("P" if field.pointer else _FORMATS[field.type] for field in fields))
-    signature = ", ".join(f"{field.name}=None" for field in fields)
+    signature = ", ".join(f"{field.name}={field.default}" for field in fields)
     values = ", ".join(
         f"0 if {field.name} is None else {field.name}.data_ptr()" if field.pointer else field.name
         for field in fields
@@ -66,6 +66,11 @@ class Kernel:
         self.card, self.variant = card, variant
         self._pack = _packer(variant.name, nvrtc.arguments(variant.header, variant.function)[1])
         self._shape = (variant.threads, 1, 1, variant.shared_bytes)
+        # The cooperative launch lacks the last parameter, which is for another way to pass arguments.
+        driver = card.driver
+        self._launch, self._extra = (
+            (driver.launchCooperativeKernel, ()) if variant.cooperative else (driver.launchKernel, (0,))
+        )
         self._function = card.in_context(self._load, card.image(variant))
 
     def _load(self, image: bytes) -> int:
@@ -79,13 +84,14 @@ class Kernel:
     def launch(self, grid: tuple[int, int, int], /, *args: Any, **kwargs: Any) -> None:
         """Queue `grid` blocks, with the members of the kernel's argument struct given by name or in order.
 
-        A pointer takes a tensor on this card, or None (the default). Numbers have no default, and one of the
-        wrong type or range raises.
+        A pointer takes a tensor on this card, or None (the default). A number may be left out only if
+        the struct gives it a default; one of the wrong type or range raises.
         """
         card, parameters = self.card, _parameters
         self._pack(parameters.buffer, *args, **kwargs)
-        launch = card.driver.launchKernel
-        card.in_context(launch, self._function, *grid, *self._shape, card.stream(), parameters.address, 0)
+        card.in_context(
+            self._launch, self._function, *grid, *self._shape, card.stream(), parameters.address, *self._extra
+        )
 
 
 class Card:

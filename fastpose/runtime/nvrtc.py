@@ -6,11 +6,13 @@ import os
 import re
 import tempfile
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,14 +28,14 @@ C_TYPES = {
     torch.float64: "double",
 }
 
-Constant = bool | int | str | torch.dtype
+Constant = bool | int | str | torch.dtype | tuple
 
 
 class Variant(NamedTuple):
     """One instance of `template <class Config> __device__ void function(const Arguments& args)`.
 
     `Config` holds `threads`, `shared_bytes`, `cluster` and the `constants`: numbers become `static constexpr`
-    members, while dtypes and strings (C++ type names) become member types.
+    members, dtypes and strings (C++ type names) member types, and NamedTuples of those nested structs.
     """
 
     header: str  # below csrc/
@@ -43,6 +45,7 @@ class Variant(NamedTuple):
     shared_bytes: int = 0  # behind shared_memory()
     cluster: int = 1  # blocks per cluster, along x
     resident_blocks: int = 1  # per multiprocessor, which the compiler must leave registers for
+    cooperative: bool = False  # all blocks run at once, so they may wait for each other
 
     @property
     def name(self) -> str:
@@ -56,6 +59,7 @@ class Field(NamedTuple):
     name: str
     type: str  # of the value, or of what a pointer points to
     pointer: bool
+    default: str | None
 
 
 class Binary(NamedTuple):
@@ -98,29 +102,31 @@ def arguments(header: str, function: str) -> tuple[str, tuple[Field, ...]]:
     fields = []
     for statement in body[1].split(";"):
         if statement.strip() and not statement.strip().startswith("using "):
-            first, *others = re.sub(r"\b(const|typename|__restrict__)\b", "", statement).split(",")
-            member = re.fullmatch(r"\s*(.+?)([\s*]+)(\w+)\s*", first)
-            assert member, statement
-            fields.append(Field(member[3], member[1], "*" in member[2]))
-            fields += [Field(other.strip(" \n*"), member[1], "*" in other) for other in others]
+            statement = re.sub(r"\b(const|typename|__restrict__)\b", "", statement)
+            members = re.findall(r"(\*?)\s*(\w+)(?: = (-?\d+))?\s*(?:,|$)", statement)
+            kind = statement[: re.search(rf"\b{members[0][1]}\b", statement).start()].strip(" \n*")  # type: ignore[union-attr]
+            fields += [Field(name, kind, bool(star), default or None) for star, name, default in members]
     return "::".join([*scope, declared[1] + (declared[2] or "")]), tuple(fields)
+
+
+def _struct(name: str, constants: Iterable[tuple[str, Any]]) -> str:
+    def member(name: str, value: Any) -> str:
+        if isinstance(value, int):
+            return f"static constexpr auto {name} = {str(value).lower()};"
+        if hasattr(value, "_asdict"):
+            return _struct(name, value._asdict().items())
+        return f"using {name} = {C_TYPES.get(value, value)};"
+
+    return "\n".join([f"struct {name} {{", *starmap(member, constants), "};"])
 
 
 def entry_point(variant: Variant) -> str:
     """The translation unit of a variant."""
     launch = [(name, getattr(variant, name)) for name in ("threads", "shared_bytes", "cluster")]
-    members = "\n".join(
-        f"  static constexpr auto {name} = {str(value).lower()};"
-        if isinstance(value, int)
-        else f"  using {name} = {value if isinstance(value, str) else C_TYPES[value]};"
-        for name, value in (*launch, *variant.constants)
-    )
     cluster = f"__cluster_dims__({variant.cluster}, 1, 1)" if variant.cluster > 1 else ""
     return f"""#include "{variant.header}"
 namespace fastpose {{
-struct Config {{
-{members}
-}};
+{_struct("Config", (*launch, *variant.constants))}
 using KernelArguments = {arguments(variant.header, variant.function)[0]};
 extern "C" __global__ void __launch_bounds__({variant.threads}, {variant.resident_blocks}) {cluster}
 {variant.name}(const __grid_constant__ KernelArguments args) {{ {variant.function}<Config>(args); }}

@@ -7,10 +7,12 @@ import threading
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from fastpose.runtime import cuda, nvrtc
+from fastpose.runtime import cublas, cuda, nvrtc
+from tests.emulator import blas
 from tests.emulator.cards import CARDS
 
 HERE = Path(__file__).parent
@@ -97,6 +99,13 @@ class Driver:
     def funcSetAttribute(self, variant, attribute, value):
         self.attributes[variant, attribute] = value
 
+    def launchCooperativeKernel(self, variant, x, y, z, *rest):
+        assert (
+            x * y * z <= self.limits.multiprocessors * variant.resident_blocks
+            and variant.cluster == y == z == 1
+        )
+        self.launchKernel(variant, x, y, z, *rest, 0)
+
     def launchKernel(self, variant, x, y, z, threads, rows, layers, shared_bytes, stream, parameters, extra):
         assert all(0 < size <= most for size, most in zip((x, y, z), cuda.MAX_GRID, strict=True)), (x, y, z)
         assert x % variant.cluster == 0 and threads <= 1024 and rows == layers == 1
@@ -106,7 +115,7 @@ class Driver:
         self.launches.append(variant)
         enter = ctypes.cast(_library(variant, self.limits.arch).enter, ctypes.c_void_p)
         with _one_grid_at_a_time:
-            shape = (x, y, z, threads, variant.cluster, shared_bytes)
+            shape = (x, y, z, threads, x if variant.cooperative else variant.cluster, shared_bytes)
             failure = _machine().run_grid(enter, parameters, *shape, self.order)
         if failure:
             raise EmulationError(f"{variant.function}: {failure.decode()}")
@@ -181,7 +190,8 @@ def emulate(limits=CARDS["H100"], order=0, guards=True):
     cuda._cards[device] = card = EmulatedCard(limits, order, guards)
     torch._C._set_deterministic_algorithms(guards)  # which fills uninitialised memory
     try:
-        yield card
+        with mock.patch.object(cublas, "_call", blas.gemm_ex):
+            yield card
     finally:
         torch._C._set_deterministic_algorithms(deterministic)
         cuda._cards[device] = outer

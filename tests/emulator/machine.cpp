@@ -1,4 +1,4 @@
-// Runs a grid on the host, one cluster at a time, with a fiber per CUDA thread.
+// Runs a grid on the host, one cluster (or the whole of a cooperative grid) at a time, with a fiber per CUDA thread.
 //
 // A warp runs as far as it can before the next one starts, and so does a block, so that a missing barrier lets
 // one read what another has not written yet, or overwrite what it has not read. Shared memory starts as NaN.
@@ -20,7 +20,7 @@ Thread* running;
 
 namespace {
 
-constexpr int stack_bytes = 128 << 10, max_threads = 16 * 1024, guard_bytes = 16 << 10;
+constexpr int stack_bytes = 128 << 10, max_blocks = 144, max_threads = max_blocks * 512, guard_bytes = 16 << 10;
 
 struct Barrier {
   int members = 0, arrived = 0, votes = 0, tally = 0;
@@ -261,6 +261,10 @@ void wait_for_copies(int pending) {
   copies.erase(copies.begin(), copy);
 }
 
+void wait_for_count(const unsigned* counter, unsigned count) {
+  while (int(*counter - count) < 0) block_while(*counter, *counter);
+}
+
 void open_mailbox(void* mailbox) {
   check_shared(mailbox, 8);
   *static_cast<Mailbox*>(mailbox) = {};
@@ -295,7 +299,7 @@ using namespace emulator;
 // Returns null, or what went wrong.
 extern "C" const char* run_grid(void (*kernel)(const void*), const void* const* parameters, unsigned x, unsigned y,
                                 unsigned z, int threads, int cluster, int shared_bytes, int order) {
-  static unsigned char* shared = static_cast<unsigned char*>(aligned_alloc(128, 17 * ((256 << 10) + guard_bytes)));
+  static unsigned char* shared = static_cast<unsigned char*>(aligned_alloc(128, (max_blocks + 1) * ((256 << 10) + guard_bytes)));
   machine.kernel = kernel, machine.arguments = parameters[0], machine.cluster = cluster, machine.shared = shared;
   machine.shared_bytes = shared_bytes, machine.shared_stride = (shared_bytes + 127) / 128 * 128 + guard_bytes;
   if (_setjmp(machine.abort)) {

@@ -33,6 +33,8 @@ void copy_async(void* to, const void* from, int bytes, bool live);
 void commit_copies();
 void wait_for_copies(int pending);
 
+void wait_for_count(const unsigned* counter, unsigned count);
+
 void open_mailbox(void* mailbox);
 void expect_bytes(void* mailbox, int bytes);
 void wait_for_round(void* mailbox, int round);

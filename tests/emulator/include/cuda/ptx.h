@@ -24,7 +24,6 @@ inline float perturbed(double exact, float x, double error) {
 inline float approximate_reciprocal(float x) { return perturbed(1.0 / x, x, 0x1p-24); }
 inline float approximate_exp2(float x) { return x < -126 ? 0 : perturbed(__builtin_exp2(x), x, 0x1p-23); }
 inline float approximate_log2(float x) { return perturbed(__builtin_log2(x), x, 0x1p-23); }
-inline float approximate_tanh(float x) { return perturbed(__builtin_tanh(x), x, fabsf(x) < 8 ? 0x1p-11 : 0); }
 
 template <int Bytes>
 void copy_async(void* to, const void* from, bool live = true) {
@@ -36,10 +35,20 @@ void wait_for_copies() {
   emulator::wait_for_copies(Pending);
 }
 
+inline void count_up(unsigned* counter) { ++*counter; }
+inline void wait_for_count(const unsigned* counter, unsigned count) { emulator::wait_for_count(counter, count); }
+
 #if __CUDA_ARCH__ >= 800
 inline unsigned short float_to_bfloat16(float value) {
   const unsigned word = __float_as_uint(value), tie_goes_down = (word & 0x1ffff) == 0x8000;
   return value != value ? 0x7fff : (word + 0x8000 - tie_goes_down) >> 16;
+}
+
+inline unsigned floats_to_halves(float low, float high) {
+  return float_to_half(low) | unsigned(float_to_half(high)) << 16;
+}
+inline unsigned floats_to_bfloat16s(float low, float high) {
+  return float_to_bfloat16(low) | unsigned(float_to_bfloat16(high)) << 16;
 }
 
 inline unsigned float_to_tf32(float value) {
