@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastpose import functional as functional
     from fastpose import nn as nn
+    from fastpose.evaluation.scores import evaluate as evaluate
+    from fastpose.inference.estimator import load as load
     from fastpose.nn.explain import explain as explain
     from fastpose.nn.swap import convert as convert
     from fastpose.nn.swap import revert as revert
     from fastpose.runtime.backend import backend as backend
+    from fastpose.training.train import train as train
 
 __version__ = "0.1.0"
 
@@ -20,8 +23,11 @@ _SUBMODULES = ("functional", "nn")
 _HOMES = {
     "backend": "runtime.backend",
     "convert": "nn.swap",
+    "evaluate": "evaluation.scores",
     "explain": "nn.explain",
+    "load": "inference.estimator",
     "revert": "nn.swap",
+    "train": "training.train",
 }
 __all__ = [*_SUBMODULES, *_HOMES]  # noqa: PLE0604
 

@@ -15,6 +15,9 @@ from fastpose.runtime.extras import MissingExtraError
 COMMANDS = {
     "inspect": "check a data set and draw its labels on its frames",
     "render": "render depth video with exact labels from BVH or built-in motion",
+    "train": "train a model on a data set",
+    "evaluate": "score a run against labels",
+    "predict": "estimate the poses in a recording",
     "info": "show versions, devices and the kernels that would run",
 }
 USER_ERRORS = (ValueError, OSError, MissingExtraError)

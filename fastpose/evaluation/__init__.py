@@ -1,0 +1,1 @@
+"""Scoring runs against labels. `fastpose.evaluate` is the way in."""

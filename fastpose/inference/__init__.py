@@ -1,0 +1,1 @@
+"""Trained runs: reading them, and estimating poses with them."""

@@ -1,0 +1,126 @@
+"""A run: the folder that training writes and everything else reads."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+import fastpose
+from fastpose.data import Camera, Crop, DataError, Region, Skeleton
+from fastpose.data.errors import reading
+from fastpose.inference.atomic import atomic
+from fastpose.models.depth import Architecture, DepthModel, DepthNetwork
+from fastpose.models.forest import Forest
+
+FORMAT = "fastpose-run"
+VERSION = 1
+DESCRIPTION, WEIGHTS, BACKGROUND = "run.json", "weights.safetensors", "background.npy"
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+) -> None:
+    with atomic(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors leaves a file that only its owner can read
+        packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        save_file(packed, draft, {"format_version": str(VERSION), **(metadata or {})})
+        draft.chmod(mode)
+
+
+@dataclass(eq=False)
+class Run:
+    """`window` is the length of the training windows. `training` records the recipe and the data's split."""
+
+    folder: Path
+    architecture: Architecture
+    skeleton: Skeleton
+    camera: Camera
+    crop: Crop
+    region: Region | None
+    background: np.ndarray | None
+    fps: float
+    window: int
+    training: dict[str, Any]
+
+    def write(self) -> None:
+        if self.background is not None:
+            with atomic(self.folder / BACKGROUND) as draft:
+                np.save(draft, self.background)
+        description = {
+            "format": FORMAT,
+            "version": VERSION,
+            "written_by": f"fastpose {fastpose.__version__}",
+            "model": asdict(self.architecture),
+            "skeleton": self.skeleton.to_dict(),
+            "camera": self.camera.to_dict(),
+            "preprocessing": {
+                "crop": self.crop.to_dict(),
+                "region": self.region and self.region.to_dict(),
+                "background": self.background is not None,
+                "fps": self.fps,
+                "window": self.window,
+            },
+            "training": self.training,
+        }
+        with atomic(self.folder / DESCRIPTION) as draft:
+            draft.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, path: str | PathLike[str]) -> "Run":
+        folder = Path(path)
+        file = folder / DESCRIPTION
+        if not file.is_file():
+            raise DataError(
+                f"{folder}: " + (f"not a run: no {DESCRIPTION} in it" if folder.exists() else "no such run")
+            )
+        with reading(file, "a fastpose run"):
+            description = json.loads(file.read_bytes())
+            if description.get("format") != FORMAT:
+                raise DataError(f"{file}: not a fastpose run")
+            if description["version"] > VERSION:
+                raise DataError(
+                    f"{file}: run format {description['version']} is newer than this fastpose reads ({VERSION})"
+                )
+            preprocessing, background = description["preprocessing"], None
+            if preprocessing["background"]:
+                with reading(folder / BACKGROUND, "a NumPy array"):
+                    background = np.load(folder / BACKGROUND, allow_pickle=False)
+            return cls(
+                folder,
+                Architecture(**description["model"]),
+                Skeleton.from_dict(description["skeleton"]),
+                Camera.from_dict(description["camera"]),
+                Crop.from_dict(preprocessing["crop"]),
+                preprocessing["region"] and Region.parse(preprocessing["region"]),
+                background,
+                float(preprocessing["fps"]),
+                int(preprocessing["window"]),
+                dict(description["training"]),
+            )
+
+    def weights(self) -> dict[str, Tensor]:
+        file = self.folder / WEIGHTS
+        if not file.exists() and not self.training.get("finished"):
+            raise DataError(f"{self.folder}: training has saved no weights yet: continue it with --resume")
+        with reading(file, "a safetensors file"):
+            return load_file(file)
+
+    def model(self) -> DepthModel:
+        """The selected weights, in evaluation mode on the CPU."""
+        weights = self.weights()
+        with reading(self.folder / WEIGHTS, f"the weights of this run's {self.architecture.name}"):
+            if self.architecture.name == "forest":
+                return Forest(weights, self.crop).eval()
+            # Nothing is drawn or initialised on the meta device, so the caller's random numbers stay as they are.
+            with torch.device("meta"):
+                network = DepthNetwork(self.architecture)
+            network.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)
+        return network.eval()

@@ -1,0 +1,1 @@
+"""Training pose models. `fastpose.train` is the way in."""

@@ -1,0 +1,169 @@
+"""A data set made ready for the depth models. Several runs can share it, and with it the stored features."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastpose import data
+from fastpose.inference.sequence import estimates, frame_features
+from fastpose.models.cnn import FEATURES
+from fastpose.models.depth import DepthModel, DepthNetwork
+from fastpose.training.split import Split, is_labelled
+
+_VALIDATION_FRAMES = 1500
+_LONGEST_TAKE = 2000  # frames; longer recordings are stored in pieces
+_FEATURE_TIME = 0.5  # the most of a stage's time that goes into storing features
+
+
+class Windows(NamedTuple):
+    """Like `data.Batch`, with (B, T, 1024) features in place of the crops."""
+
+    features: Tensor
+    targets: Tensor
+    mask: Tensor
+    lengths: Tensor
+    first: Tensor
+
+
+class StoredFeatures:
+    """A frozen trunk's features for takes of the training data, each under an augmentation of its own.
+
+    They lie in an unnamed file, so they may be larger than memory.
+    """
+
+    def __init__(self, joints: int, capacity: int, scratch: Path):
+        row = np.dtype(
+            [
+                ("features", np.float32, FEATURES),
+                ("targets", np.float32, (joints, 3)),
+                ("mask", bool, joints),
+            ],
+            align=True,
+        )
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            self._rows = np.memmap(file, row, "w+", shape=capacity)
+        self.starts = [0]
+
+    @property
+    def lengths(self) -> list[int]:
+        return np.diff(self.starts).tolist()
+
+    def append(self, features: Tensor, targets: Tensor, mask: Tensor) -> None:
+        self.starts.append(self.starts[-1] + len(features))
+        rows = self._rows[self.starts[-2] : self.starts[-1]]
+        rows["features"], rows["targets"], rows["mask"] = (
+            features.float().cpu().numpy(),
+            targets.numpy(),
+            mask.numpy(),
+        )
+
+    def batch(self, windows: np.ndarray) -> Windows:
+        rows = np.zeros((len(windows), windows["length"].max()), self._rows.dtype)
+        for row, (take, start, length, _) in zip(rows, windows.tolist(), strict=True):
+            row[:length] = self._rows[self.starts[take] + start :][:length]
+        fields = (
+            *(rows[name] for name in ("features", "targets", "mask")),
+            windows["length"],
+            windows["start"] == 0,
+        )
+        return Windows(*(torch.from_numpy(field.copy()) for field in fields))
+
+
+class Examples:
+    """`scratch` is a folder with room for the decoded frames."""
+
+    def __init__(self, split: Split, crop: data.Crop, scratch: Path):
+        self.split, self.crop, self.scratch = split, crop, scratch
+        self._stored: tuple[object, StoredFeatures] | None = None
+
+    @cached_property
+    def cropped(self) -> data.CroppedSet:
+        return data.CroppedSet(self.split.training, self.crop, self.scratch)
+
+    @cached_property
+    def frames(self) -> np.ndarray:
+        """Windows of one frame: those with both a person and a label."""
+        pairs = zip(self.split.training, self.cropped.centres, strict=True)
+        usable = np.concatenate(
+            [is_labelled(recording) & (centres[:, 2] > 0) for recording, centres in pairs]
+        )
+        if not usable.any():
+            raise data.DataError(f"{self.split.training.root}: no frame has both a person and labels")
+        return data.windows(self.cropped.lengths, 1)[usable]
+
+    @cached_property
+    def mean_pose(self) -> Tensor:
+        batch = self.cropped.batch(self.frames[:: -(-len(self.frames) // 1000)])
+        return batch.targets.sum((0, 1)) / batch.mask.sum((0, 1)).clamp(min=1)[:, None]
+
+    def shuffled_frames(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """`count` usable frames, each with its own augmentation; none comes twice before all have come once."""
+        passes = [rng.permutation(len(self.frames)) for _ in range(-(-count // len(self.frames)))]
+        frames = self.frames[np.concatenate(passes)[:count]]
+        frames["draws"] = rng.random(frames["draws"].shape, np.float32)
+        return frames
+
+    @cached_property
+    def _validation(self) -> list[tuple[Tensor, np.ndarray, np.ndarray, data.Camera]]:
+        """Crops, centres, labels and camera of a stretch of each of some recordings, from their first label on."""
+        recordings = self.split.validation.recordings
+        recordings = recordings[:: max(1, -(-len(recordings) // 30))]
+        stretches = []
+        for recording in recordings:
+            start = int(is_labelled(recording).argmax())
+            stop = start + _VALIDATION_FRAMES // len(recordings)
+            pieces = range(start, min(stop, len(recording)), 64)
+            cut = [self.crop(recording.depth(at, min(at + 64, stop)), recording.camera) for at in pieces]
+            crops, centres = map(np.concatenate, zip(*cut, strict=True))
+            if (present := centres[:, 2] > 0).any():
+                labels = recording.joints[start:stop][present]
+                stretches.append(
+                    (torch.from_numpy(crops[present]), centres[present], labels, recording.camera)
+                )
+        return stretches
+
+    def validate(self, model: DepthModel, window: int, device: torch.device) -> float | None:
+        """Mean joint error in millimetres, by the same route as `predict`."""
+        errors = [np.empty(0)]
+        for crops, centres, labels, camera in self._validation:
+            found = estimates(model, [frame_features(model, crops.to(device))], window)
+            offsets = torch.cat([estimate.offsets[0] for estimate in found]).cpu().numpy()
+            distances = np.linalg.norm(self.crop.decode(offsets, centres, camera) - labels, axis=-1)
+            errors.append(distances[np.isfinite(labels).all(-1)])
+        return 1000 * float(np.concatenate(errors).mean()) if sum(map(len, errors)) else None
+
+    def features(
+        self,
+        network: DepthNetwork,
+        frames: int,
+        augmentation: data.Augmentation,
+        seed: tuple[int, ...],
+        spent: Callable[[], float],
+    ) -> StoredFeatures:
+        """About `frames` frames' features, or as many as time allows."""
+        digest = hashlib.sha256()
+        for tensor in network.trunk.state_dict().values():
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        key = digest.digest(), frames, augmentation, seed
+        if self._stored and self._stored[0] == key:
+            return self._stored[1]
+        stored = StoredFeatures(len(self.split.training.skeleton), frames + _LONGEST_TAKE, self.scratch)
+        rng, device = np.random.default_rng(seed), network.trunk.dense.weight.device
+        takes: list[np.ndarray] = []
+        while not stored.starts[-1] or (stored.starts[-1] < frames and spent() < _FEATURE_TIME):
+            takes = takes or data.shuffled_batches(self.cropped.lengths, _LONGEST_TAKE, 1, rng)
+            take = self.cropped.batch(takes.pop(), augmentation)
+            if take.mask.any():
+                with torch.no_grad():
+                    stored.append(
+                        frame_features(network, take.images[0].to(device)), take.targets[0], take.mask[0]
+                    )
+        self._stored = key, stored
+        return stored
