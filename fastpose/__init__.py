@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fastpose.evaluation.scores import evaluate as evaluate
     from fastpose.inference.estimator import load as load
     from fastpose.nn.explain import explain as explain
+    from fastpose.nn.freeze import freeze as freeze
     from fastpose.nn.swap import convert as convert
     from fastpose.nn.swap import revert as revert
     from fastpose.runtime.backend import backend as backend
@@ -25,6 +26,7 @@ _HOMES = {
     "convert": "nn.swap",
     "evaluate": "evaluation.scores",
     "explain": "nn.explain",
+    "freeze": "nn.freeze",
     "load": "inference.estimator",
     "revert": "nn.swap",
     "train": "training.train",

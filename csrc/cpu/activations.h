@@ -1,7 +1,8 @@
-// Exponential and gate functions on SIMD vectors, each within a few units in the last place. NaN propagates.
+// Exponential and gate functions on SIMD vectors and bundles, each within a few units in the last place.
+// NaN propagates.
 #pragma once
 
-#include "cpu/vector.h"
+#include "cpu/bundle.h"
 
 namespace fastpose {
 
@@ -25,17 +26,18 @@ FASTPOSE_MATH Exponential<V> split_exp(V x) {
   // The first part of log(2) is short, so that its product with n is exact.
   constexpr T log2_high = 0.693359375, log2_low = -2.1219444005469058e-4;
 
-  x = minimum(splat(exp_limit<T>), maximum(splat(-exp_limit<T>), x));
+  x = each([](Vector<T> v) { return minimum(splat(exp_limit<T>), maximum(splat(-exp_limit<T>), v)); }, x);
   const V shifted = x * T(1.4426950408889634) + rounder, n = shifted - rounder;
   const V r = x - n * log2_high - n * log2_low;
 
   double coefficient = 1;
   for (int k = 2; k <= degree; ++k) coefficient /= k;
-  V series = splat(T(coefficient));
+  V series = r * T(coefficient) + T(coefficient * degree);
+  coefficient *= degree;
 #pragma GCC unroll 16
-  for (int k = degree; k > 2; --k) series = series * r + T(coefficient *= k);
+  for (int k = degree - 1; k > 2; --k) series = series * r + T(coefficient *= k);
   using Word = std::make_unsigned_t<Scalar<Bits<T>>>;
-  return {(V)((Vector<Word>)shifted << mantissa), series * (r * r) + r};
+  return {each([](Vector<T> v) { return (Vector<T>)((Vector<Word>)v << mantissa); }, shifted), series * (r * r) + r};
 }
 
 template <class V>
@@ -46,7 +48,7 @@ FASTPOSE_MATH V exp(V x) {
 
 template <class V>
 FASTPOSE_MATH V sigmoid(V x) {
-  const auto [scale, fraction] = split_exp(-x);
+  const auto [scale, fraction] = split_exp(0 - x);
   return 1 / (scale * fraction + (scale + 1));
 }
 
@@ -60,12 +62,12 @@ FASTPOSE_MATH V tanh(V x) {
 
 template <class V>
 FASTPOSE_MATH V relu(V x) {
-  return maximum(V{}, x);
+  return each([](auto v) { return maximum(decltype(v){}, v); }, x);
 }
 
 template <class V>
 FASTPOSE_MATH V if_active(V y, V gradient) {
-  return y <= 0 ? V{} : gradient;
+  return each([](auto v, auto d) { return v <= 0 ? decltype(d){} : d; }, y, gradient);
 }
 
 }  // namespace fastpose

@@ -10,10 +10,7 @@ namespace {
 
 // A tile of C lives in registers. B is packed in blocks, a tile wide, that stay in cache while all rows of A pass.
 constexpr int tile_rows = 6, tile_vectors = vector_registers == 32 ? 4 : 2;
-#ifndef KC
-#define KC 128
-#endif
-constexpr Index block_depth = KC * 256 / (tile_vectors * vector_bytes) > 256 ? 256 : KC;
+constexpr Index block_depth = 256;
 template <class T>
 constexpr Index block_width = tile_vectors * lanes<T>;
 
@@ -205,10 +202,29 @@ Right<T>::Right(Lines<T> source, Index depth, Index columns, Index products, Ind
       storage_(storage_for(source, products, rows)),
       // Rounding A repays only where each of its numbers meets many of B's.
       pairs_(can_pair<T> && allows_bfloat16 && depth * columns >= 4096 && rows >= 16 && has_bfloat16_products()),
-      blocks_(sizeof(T) * (storage_ == Storage::whole       ? ceil_div(depth, 1 + pairs_) * round_up(columns, lanes<T>)
+      memory_(sizeof(T) * (storage_ == Storage::whole       ? ceil_div(depth, 1 + pairs_) * round_up(columns, lanes<T>)
                            : storage_ == Storage::one_block ? block_depth * block_width<T>
                                                             : 0)),
-      paired_rows_(sizeof(T) * pairs_ * paired_size<T>) {}
+      paired_rows_(sizeof(T) * pairs_ * paired_size<T>),
+      blocks_(memory_.as<T>()) {}
+
+template <class T>
+Right<T>::Right(Lines<T> source, Index depth, Index columns, bool allows_bfloat16)
+    : Right(source, depth, columns, INT32_MAX, INT32_MAX, allows_bfloat16) {
+  pairs_ ? multiply_packed<can_pair<T>>({}, 0, nullptr, 0, false) : multiply_packed<false>({}, 0, nullptr, 0, false);
+}
+
+template <class T>
+Right<T>::Right(const Right& kept, Borrow)
+    : source_(kept.source_),
+      depth_(kept.depth_),
+      columns_(kept.columns_),
+      storage_(Storage::whole),
+      pairs_(kept.pairs_),
+      memory_(0),
+      paired_rows_(sizeof(T) * pairs_ * paired_size<T>),
+      blocks_(kept.blocks_),
+      packed_(true) {}
 
 template <class T>
 void Right<T>::multiply(Left<T> a, Index rows, T* c, Index c_stride, bool accumulate) {
@@ -227,7 +243,7 @@ void Right<T>::multiply_packed(Left<T> a, Index rows, T* c, Index c_stride, bool
   const bool whole = storage_ == Storage::whole;
   const Index across = ceil_div(columns_, block_width<T>), down = ceil_div(depth_, block_terms);
   const Index padded_columns = round_up(columns_, lanes<T>);
-  const Index tiles = ceil_div(rows, tile_rows), short_tile = rows / tiles, tall_tiles = rows % tiles;
+  const Index tiles = ceil_div(rows, tile_rows), short_tile = tiles ? rows / tiles : 0, tall_tiles = rows - short_tile * tiles;
   for (Index i = 0; i < down; ++i) {
     const Index k = (backwards_ ? down - 1 - i : i) * block_terms, count = std::min(block_terms, depth_ - k);
     const Index depth = ceil_div(count, terms);
@@ -237,7 +253,7 @@ void Right<T>::multiply_packed(Left<T> a, Index rows, T* c, Index c_stride, bool
       const Index column = (backwards_ ? across - 1 - j : j) * block_width<T>;
       const Block block{k, count, column, std::min(block_width<T>, columns_ - column)};
       const int vectors = ceil_div(block.width, lanes<T>);
-      T* b = blocks_.template as<T>() + (whole ? k / terms * padded_columns + column * depth : 0);
+      T* b = blocks_ + (whole ? k / terms * padded_columns + column * depth : 0);
       if (!packed_)
         (source_.transposed ? pack_columns<Pairs, T> : pack_rows<Pairs, T>)(source_, block, b, vectors * lanes<T>);
 

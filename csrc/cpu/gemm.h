@@ -41,6 +41,11 @@ class Right {
   // `allows_bfloat16`, A and B may be rounded to it where that is quicker; sums stay in float.
   Right(Lines<T> source, Index depth, Index columns, Index products, Index rows, bool allows_bfloat16 = false);
 
+  // Packs all of B now, to be kept. Any number of threads can then each multiply through a borrower of it.
+  Right(Lines<T> source, Index depth, Index columns, bool allows_bfloat16);
+  struct Borrow {};
+  Right(const Right& kept, Borrow);
+
   // C (rows x columns) = A B, or C += A B.
   void multiply(Left<T> a, Index rows, T* c, Index c_stride, bool accumulate = false);
 
@@ -58,7 +63,8 @@ class Right {
   Index depth_, columns_;
   Storage storage_;
   bool pairs_;
-  Workspace blocks_, paired_rows_;
+  Workspace memory_, paired_rows_;
+  T* blocks_;
   bool packed_ = false, backwards_ = false;
 };
 

@@ -29,8 +29,9 @@ void bind_recurrent(py::module_& module) {
   using I = Index;
   static constexpr auto shape_of = from_tuple<Shape, std::string, bool, bool, I, I, I, I, I, I, I, A, A, A>;
   static constexpr auto split_of = from_tuple<Split, int, int, int>;
-  module.def("recurrent_forward", [](py::tuple shape, py::tuple split, const Weights& weights, py::tuple io) {
-    const auto arguments = std::tuple(shape_of(shape), split_of(split), weights, from_tuple<Forward, A, A, A, A, A, A, A, A, I>(io));
+  py::class_<PackedWeights>(module, "PackedWeights", py::module_local()).def(py::init<>());
+  module.def("recurrent_forward", [](py::tuple shape, py::tuple first, py::tuple later, const Weights& weights, PackedWeights* packed, py::tuple io) {
+    const auto arguments = std::tuple(shape_of(shape), std::array{split_of(first), split_of(later)}, weights, packed, from_tuple<Forward, A, A, A, A, A, A, A, A, I>(io));
     const py::gil_scoped_release unlocked;
     std::apply(forward, arguments);
   });

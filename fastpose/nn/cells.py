@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from fastpose.nn.recurrent import read_weights
+from fastpose.nn.scan_layer import ScanLayer
 from fastpose.ops.recurrent import interface
 from fastpose.ops.recurrent.interface import Network
 from fastpose.ops.recurrent.scan import GATES
@@ -10,15 +10,15 @@ from fastpose.ops.recurrent.scan import GATES
 _WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "", ""
 
 
-class _Cell(nn.RNNCellBase):
+class _Cell(ScanLayer, nn.RNNCellBase):
     def _cell(self) -> str:
         raise NotImplementedError
 
-    def _network(self) -> Network:
+    def _describe(self) -> Network:
         cell = self._cell()
         names = ("hx[0]", "hx[1]") if cell == "lstm" else ("hx",), _WEIGHTS
         return Network(
-            cell, self.input_size, self.hidden_size, self.hidden_size, 1, read_weights(self, names[1:]), names
+            cell, self.input_size, self.hidden_size, self.hidden_size, 1, self._weights(names), names
         )
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from fastpose.nn.scan_layer import ScanLayer
 from fastpose.ops.recurrent import interface
-from fastpose.ops.recurrent.checks import require_tensor, result_dtype
+from fastpose.ops.recurrent.checks import autocast_dtype, require_tensor
 from fastpose.ops.recurrent.interface import Network
-from fastpose.ops.recurrent.scan import Weights
 from fastpose.ops.recurrent.sequences import Lengths
 
 Sequences = Tensor | PackedSequence
@@ -35,7 +35,7 @@ def _name_table(layers: int, directions: int, lstm: bool, bias: bool, projected:
 _cached_name_table = cache(_name_table)
 
 
-class _Recurrent(nn.RNNBase):
+class _Recurrent(ScanLayer, nn.RNNBase):
     peephole = False
 
     def _names(self) -> Any:
@@ -44,20 +44,31 @@ class _Recurrent(nn.RNNBase):
         shape = self.num_layers, 1 + bool(self.bidirectional), self.mode == "LSTM"
         return table(*shape, bool(self.bias), self.proj_size > 0, self.peephole)
 
-    def _network(self, input: Sequences) -> Network:
+    def _describe(self) -> Network:
         names = self._names()
-        weights = read_weights(self, names[1:])
+        sizes = (
+            self.input_size,
+            self.hidden_size,
+            self.proj_size or self.hidden_size,
+            1 + bool(self.bidirectional),
+        )
+        return Network(self.mode.lower(), *sizes, self._weights(names), names, self.batch_first)
+
+    def _network_for(self, input: Sequences) -> Network:
+        network = self._network()
         data = input.data if isinstance(input, PackedSequence) else input
         require_tensor(data, "input")
-        dtype = weights[0].ih.dtype  # type: ignore[union-attr]
-        if data.dtype != dtype and result_dtype(data) is None:
+        dtype = network.weights[0].ih.dtype  # type: ignore[union-attr]
+        if data.dtype != dtype and autocast_dtype(data) is None:
             raise ValueError(
                 f"input has dtype {data.dtype}, but the layer has {dtype}: convert one with .to()"
             )
-        sizes = self.input_size, self.hidden_size, self.proj_size or self.hidden_size
-        return Network(
-            self.mode.lower(), *sizes, 1 + bool(self.bidirectional), weights, names, self.batch_first
-        )
+        return network
+
+    def _freeze(self) -> None:
+        super()._freeze()
+        self.dropout = 0.0
+        self._init_flat_weights()
 
     def forward(
         self,
@@ -73,22 +84,11 @@ class _Recurrent(nn.RNNBase):
         reset: booleans laid out like the input without its last axis. A flag starts a segment from a zero state.
         """
         return interface.run_sequence(
-            self._network(input), input, hx, lengths, reset, self.dropout * self.training
+            self._network_for(input), input, hx, lengths, reset, self.dropout * self.training
         )
 
     def _explain(self, input: Sequences) -> str:
-        return interface.explain(self._network(input), input)
-
-
-def read_weights(module: nn.Module, names: Any) -> list[Weights]:
-    """The weights as they are now. Pruning and parametrizations move them out of the quick dictionary."""
-    stored = module._parameters
-    return [
-        Weights._make(
-            [(stored[name] if name in stored else getattr(module, name)) if name else None for name in row]
-        )
-        for row in names
-    ]
+        return interface.explain(self._network_for(input), input)
 
 
 class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
@@ -120,7 +120,9 @@ class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
         return_cells: append the last layer's cell state at every step, laid out like the output.
         """
         dropout = self.dropout * self.training
-        return interface.run_sequence(self._network(input), input, hx, lengths, reset, dropout, return_cells)
+        return interface.run_sequence(
+            self._network_for(input), input, hx, lengths, reset, dropout, return_cells
+        )
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ", peephole=True" * self.peephole

@@ -61,5 +61,5 @@ def has_memory(tensor: Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and torch._C._has_storage(tensor)
-        and not tensor.is_nested
+        and not (tensor.is_nested or tensor._is_zerotensor() or tensor.is_neg())
     )

@@ -1,6 +1,7 @@
 """Loads the build of the CPU kernels that suits this processor."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -9,6 +10,8 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+
+_POOLED_ELEMENTS = 1 << 16
 
 _forced: str | None = None
 
@@ -56,6 +59,16 @@ def workspace(elements: int, dtype: torch.dtype) -> Tensor:
     """An uninitialised 1-D tensor whose pages return to a pool when it dies, which spares the page faults."""
     block = kernels().Workspace(max(elements, 1) * dtype.itemsize)
     return torch.frombuffer(block, dtype=dtype)
+
+
+def empty(shape: Sequence[int], like: Tensor) -> Tensor:
+    """An uninitialised result. A large one is pooled, since malloc would hand its pages back to the system."""
+    elements = math.prod(shape)
+    return (
+        like.new_empty(shape)
+        if elements < _POOLED_ELEMENTS
+        else workspace(elements, like.dtype).resize_(shape)
+    )
 
 
 def address(tensor: Tensor | None) -> int:

@@ -114,7 +114,7 @@ def test_every_split_gives_the_same_results(native, monkeypatch, cell, split, st
     options = {"lengths": torch.randint(0, steps + 1, (batch,)), "reset": torch.rand(steps, batch) < 0.1}
     with fastpose.backend("reference"):
         expected = results(layer, *inputs, **options)
-    monkeypatch.setattr(cpu, "split_work", lambda work, threads: split)
+    monkeypatch.setattr(cpu, "splits", lambda *_, **__: (split, split))
     assert_same(results(layer, *inputs, **options), expected, rtol=1e-11, atol=1e-11)
 
 

@@ -237,7 +237,7 @@ class BackwardWorker : Worker<T> {
 
 template <class T>
 bool run_backward(const Shape& shape, Split split, const Weights& weights, const Weights& dweights, const Backward& io) {
-  const Layer<T> layer(shape, split, weights);
+  const Layer<T> layer(shape, split, weights.data());
   layer.check_saved(io.saved_size);
   const Totals<T> totals(layer, dweights, io);
   Crew<Team<T>> teams;

@@ -1,5 +1,6 @@
 #include "cpu/recurrent/cell_rows.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "cpu/activations.h"
@@ -8,63 +9,87 @@
 namespace fastpose::recurrent {
 namespace {
 
+// The units from `start`: N whole vectors, or one with `count` lanes.
+template <class T, int N>
+struct Units {
+  using Number = Bundle<T, N>;
+  Index start;
+  int count = lanes<T>;
+
+  FASTPOSE_MATH Number read(const T* from) const {
+    Number value;
+    for (int i = 0; i < N; ++i) value.part[i] = load(from + start + i * lanes<T>, count);
+    return value;
+  }
+  FASTPOSE_MATH void write(T* to, const Number& value) const {
+    for (int i = 0; i < N; ++i) store(to + start + i * lanes<T>, value.part[i], count);
+  }
+};
+
 template <class T, class Body>
-FASTPOSE_MATH void for_each_vector(Index width, const Body& body) {
+FASTPOSE_MATH void for_all_units(Index width, const Body& body) {
+  constexpr int together = 2;
   Index j = 0;
-  for (; j + lanes<T> <= width; j += lanes<T>) body(j, lanes<T>);
-  if (j < width) body(j, int(width - j));
+  for (; j + together * lanes<T> <= width; j += together * lanes<T>) body(Units<T, together>{j});
+  for (; j < width; j += lanes<T>) body(Units<T, 1>{j, int(std::min<Index>(lanes<T>, width - j))});
 }
 
 template <class Cell, class T>
 void forward_row(const Slice<T>& slice, const ForwardRow<T>& arrays) {
-  using V = Vector<T>;
   const auto width = slice.width, hidden = slice.hidden;
   const auto row = arrays;
-  for_each_vector<T>(width, [&](Index j, int n) __attribute__((always_inline)) {
+  for_all_units<T>(width, [&](auto units) __attribute__((always_inline)) {
+    using V = typename decltype(units)::Number;
     V slot[Cell::slots], peephole[3] = {}, c{}, h_prev{};
-    for (int s = 0; s < Cell::slots; ++s) slot[s] = load(row.bias + s * width + j, n);
+#pragma GCC unroll 8
+    for (int s = 0; s < Cell::slots; ++s) slot[s] = units.read(row.bias + s * width);
+#pragma GCC unroll 8
     for (int g = 0; g < Cell::gates; ++g) {
-      slot[g] += load(row.input + g * width + j, n);
-      slot[Cell::recurrent_slot(g)] += load(row.recurrent + g * width + j, n);
+      slot[g] += units.read(row.input + g * width);
+      slot[Cell::recurrent_slot(g)] += units.read(row.recurrent + g * width);
     }
     if (Cell::has_peepholes)
-      for (int p = 0; p < 3; ++p) peephole[p] = load(slice.peephole + p * width + j, n);
-    if (Cell::has_cell) c = load(row.c + j, n);
-    if (Cell::reads_h) h_prev = load(row.h_prev + j, n);
+      for (int p = 0; p < 3; ++p) peephole[p] = units.read(slice.peephole + p * width);
+    if (Cell::has_cell) c = units.read(row.c);
+    if (Cell::reads_h) h_prev = units.read(row.h_prev);
     const V c_prev = c, h = Cell::forward(slot, h_prev, c, peephole);
-    store(row.h + j, h, n);
-    if (Cell::has_cell) store(row.c + j, c, n);
-    if (row.y) store(row.y + j, h, n);
+    units.write(row.h, h);
+    if (Cell::has_cell) units.write(row.c, c);
+    if (row.y) units.write(row.y, h);
     if (!row.saved) return;
-    for (int s = 0; s < Cell::slots; ++s) store(row.saved + s * hidden + j, slot[s], n);
-    if (Cell::has_cell) store(row.saved + Cell::slots * hidden + j, c_prev, n);
+#pragma GCC unroll 8
+    for (int s = 0; s < Cell::slots; ++s) units.write(row.saved + s * hidden, slot[s]);
+    if (Cell::has_cell) units.write(row.saved + Cell::slots * hidden, c_prev);
   });
 }
 
 template <class Cell, class T>
 void backward_row(const Slice<T>& slice, const BackwardRow<T>& arrays) {
-  using V = Vector<T>;
   const auto width = slice.width, hidden = slice.hidden;
   const auto row = arrays;
-  for_each_vector<T>(width, [&](Index j, int n) __attribute__((always_inline)) {
+  for_all_units<T>(width, [&](auto units) __attribute__((always_inline)) {
+    using V = typename decltype(units)::Number;
     V slot[Cell::slots], peephole[3] = {}, dpeephole[3] = {}, c_prev{}, h_prev{}, dc{};
-    for (int s = 0; s < Cell::slots; ++s) slot[s] = load(row.saved + s * hidden + j, n);
+#pragma GCC unroll 8
+    for (int s = 0; s < Cell::slots; ++s) slot[s] = units.read(row.saved + s * hidden);
     if (Cell::has_peepholes)
-      for (int p = 0; p < 3; ++p) peephole[p] = load(slice.peephole + p * width + j, n);
-    if (Cell::has_cell) c_prev = load(row.saved + Cell::slots * hidden + j, n), dc = load(row.dc + j, n);
-    if (Cell::reads_h) h_prev = load(row.h_prev + j, n);
-    V dh = load(row.dh + j, n);
-    if (row.dy) dh += load(row.dy + j, n);
+      for (int p = 0; p < 3; ++p) peephole[p] = units.read(slice.peephole + p * width);
+    if (Cell::has_cell) c_prev = units.read(row.saved + Cell::slots * hidden), dc = units.read(row.dc);
+    if (Cell::reads_h) h_prev = units.read(row.h_prev);
+    V dh = units.read(row.dh);
+    if (row.dy) dh += units.read(row.dy);
     dh = Cell::backward(slot, h_prev, c_prev, dh, dc, peephole, dpeephole);
-    if (Cell::reads_h) store(row.dh + j, dh, n);
-    if (Cell::has_cell) store(row.dc + j, dc, n);
+    if (Cell::reads_h) units.write(row.dh, dh);
+    if (Cell::has_cell) units.write(row.dc, dc);
+#pragma GCC unroll 8
     for (int g = 0; g < Cell::gates; ++g) {
-      store(row.dinput + g * width + j, slot[g], n);
-      if (Cell::slots > Cell::gates) store(row.drecurrent + g * width + j, slot[Cell::recurrent_slot(g)], n);
+      units.write(row.dinput + g * width, slot[g]);
+      if (Cell::slots > Cell::gates) units.write(row.drecurrent + g * width, slot[Cell::recurrent_slot(g)]);
     }
+#pragma GCC unroll 8
     for (int s = 0; s < Cell::slots + 3 * Cell::has_peepholes; ++s) {
-      T* sum = row.sums + s * width + j;
-      store(sum, load(sum, n) + (s < Cell::slots ? slot[s] : dpeephole[s - Cell::slots]), n);
+      T* sum = row.sums + s * width;
+      units.write(sum, units.read(sum) + (s < Cell::slots ? slot[s] : dpeephole[s - Cell::slots]));
     }
   });
 }

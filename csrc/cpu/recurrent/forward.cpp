@@ -27,14 +27,13 @@ class ForwardWorker : Worker<T> {
         io_(io),
         input_weights_(W::gate_rows(ih, shape.inputs, true, W::total_chunks())),
         recurrent_weights_(W::gate_rows(hh, shape.outputs, true, W::total_steps())),
+        output_weights_(layer.has(hr) ? W::operand({weight(hr), width, true}, width, shape.outputs, W::total_steps())
+                                      : std::nullopt),
         bias_(1, cell.slots * width),
         projected_(layer.chunk_size, cell.gates * width),
         recurrent_(layer.band_size, cell.gates * width),
         cells_(layer.band_size, width),
-        unprojected_(layer.has(hr) ? layer.band_size : 0, width) {
-    if (layer.has(hr))
-      output_weights_.emplace(Lines<T>{weight(hr), width, true}, width, shape.outputs, W::total_steps(), W::total_rows());
-  }
+        unprojected_(layer.has(hr) ? layer.band_size : 0, width) {}
 
   void run() {
     clear(bias_[0], cell.slots * width);
@@ -119,8 +118,8 @@ class ForwardWorker : Worker<T> {
 };
 
 template <class T>
-bool run_forward(const Shape& shape, Split split, const Weights& weights, const Forward& io) {
-  const Layer<T> layer(shape, split, weights);
+bool run_layer(const Shape& shape, Split split, const Weights::value_type* weights, PackedWeights* packed, const Forward& io) {
+  const Layer<T> layer(shape, split, weights, packed);
   if (io.saved) layer.check_saved(io.saved_size);
   Crew<Team<T>> teams;
   Crew<ForwardWorker<T>> workers;
@@ -139,11 +138,28 @@ bool run_forward(const Shape& shape, Split split, const Weights& weights, const 
   });
 }
 
+template <class T>
+void run_layers(Shape shape, std::array<Split, 2> splits, const Weights& weights, PackedWeights* packed, Forward io) {
+  const Index layers = weights.size() / shape.directions, width = shape.directions * shape.outputs;
+  const Index bytes = shape.rows * width * sizeof(T), states = shape.directions * shape.batch * sizeof(T);
+  const Workspace between[] = {Workspace(bytes * (layers > 1)), Workspace(bytes * (layers > 2))};
+  for (Index l = 0; l < layers; ++l) {
+    Forward own = io;
+    if (l + 1 < layers) own.y = Address(between[l % 2].as<T>()), own.cells = 0;
+    const Split split = splits[l > 0];
+    const auto* first = &weights[l * shape.directions];
+    if (!run_layer<T>(shape, split, first, packed, own)) run_layer<T>(shape, {split.threads, split.groups, 1}, first, packed, own);
+    io.x = own.y, shape.inputs = width;
+    for (Address* h : {&io.h0, &io.hn}) *h += *h ? states * shape.outputs : 0;
+    for (Address* c : {&io.c0, &io.cn}) *c += *c ? states * shape.hidden : 0;
+  }
+}
+
 }  // namespace
 
-void forward(const Shape& shape, Split split, const Weights& weights, const Forward& io) {
-  const auto run = shape.is_double ? run_forward<double> : run_forward<float>;
-  if (!run(shape, split, weights, io)) run(shape, {split.threads, split.groups, 1}, weights, io);
+void forward(const Shape& shape, std::array<Split, 2> splits, const Weights& weights, PackedWeights* packed,
+             const Forward& io) {
+  (shape.is_double ? run_layers<double> : run_layers<float>)(shape, splits, weights, packed, io);
 }
 
 }  // namespace fastpose::recurrent

@@ -1,10 +1,14 @@
-// One recurrent layer, in one or both directions. Shapes are those of fastpose/ops/recurrent/scan.py; every array is
+// Recurrent layers, in one or both directions. Shapes are those of fastpose/ops/recurrent/scan.py; every array is
 // contiguous, and 0 stands for one that is absent.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "cpu/vector.h"
@@ -26,7 +30,7 @@ struct Split {
 };
 
 enum Weight { ih, hh, bias_ih, bias_hh, hr, ch, weight_count };
-using Weights = std::vector<std::array<Address, weight_count>>;  // per direction
+using Weights = std::vector<std::array<Address, weight_count>>;  // per layer and direction
 
 struct Forward {
   Address x, h0, c0, y, cells, hn, cn, saved;
@@ -39,9 +43,18 @@ struct Backward {
   Address dy, dcells, dhn, dcn, dx, dh0, dc0;
 };
 
-void forward(const Shape& shape, Split split, const Weights& weights, const Forward& io);
+// The packed slices of weights that never change, made as calls come to need them.
+struct PackedWeights {
+  std::mutex mutex;
+  std::map<std::tuple<Address, Index, Index, bool>, std::shared_ptr<void>> slices;
+};
 
-// `dweights` is empty if they are not needed.
+// Runs as many layers as `weights` holds: one, if `io.saved` is given. `splits` has the first layer's, then the
+// other layers'. `packed` may be null.
+void forward(const Shape& shape, std::array<Split, 2> splits, const Weights& weights, PackedWeights* packed,
+             const Forward& io);
+
+// One layer. `dweights` is empty if they are not needed.
 void backward(const Shape& shape, Split split, const Weights& weights, const Weights& dweights, const Backward& io);
 
 }  // namespace fastpose::recurrent

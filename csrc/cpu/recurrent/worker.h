@@ -18,10 +18,7 @@
 
 namespace fastpose::recurrent {
 
-#ifndef CHUNK
-#define CHUNK 192
-#endif
-constexpr Index chunk_rows = CHUNK;
+constexpr Index chunk_rows = 192;
 constexpr Index slice_granule = 16;
 
 template <class T>
@@ -65,10 +62,11 @@ class Matrix {
 
 template <class T>
 struct Layer {
-  Layer(const Shape& shape, Split split, const Weights& weights)
+  Layer(const Shape& shape, Split split, const Weights::value_type* weights, PackedWeights* packed = nullptr)
       : shape(shape),
         split(split),
         weights(weights),
+        packed(packed),
         cell(cell_kernels<T>(shape.cell, weights[0][ch])),
         schedule(shape),
         group_size(ceil_div(shape.batch, split.groups)),
@@ -86,7 +84,8 @@ struct Layer {
 
   const Shape& shape;
   const Split split;
-  const Weights& weights;
+  const Weights::value_type* const weights;  // per direction
+  PackedWeights* const packed;
   const CellKernels<T> cell;
   const Schedule schedule;
   const Index group_size, band_size, chunk_size;  // the most entries in a group and a band, and rows in a chunk
@@ -125,29 +124,36 @@ class Worker {
     if (!layer.has(which)) return std::nullopt;
     const Lines<T> lines{weight(which, first * columns), columns, transposed, width, shape.hidden - width};
     const Index rows = cell.gates * width;
-    return std::make_optional<Right<T>>(lines, transposed ? columns : rows, transposed ? rows : columns, products,
-                                        total_rows(), shape.allows_bfloat16);
+    return operand(lines, transposed ? columns : rows, transposed ? rows : columns, products);
+  }
+
+  std::optional<Right<T>> operand(Lines<T> lines, Index depth, Index columns, Index products) const {
+    const bool narrow = shape.allows_bfloat16;
+    if (!layer.packed) return std::make_optional<Right<T>>(lines, depth, columns, products, total_rows(), narrow);
+    const std::lock_guard lock(layer.packed->mutex);
+    auto& kept = layer.packed->slices[{Address(lines.data), depth, columns, narrow}];
+    if (!kept) kept = std::make_shared<Right<T>>(lines, depth, columns, narrow);
+    return std::make_optional<Right<T>>(*static_cast<const Right<T>*>(kept.get()), typename Right<T>::Borrow{});
   }
   Index total_rows() const { return layer.group_size * shape.steps; }
   Index total_steps() const { return ceil_div(layer.group_size, layer.band_size) * shape.steps; }
   Index total_chunks() const { return ceil_div(total_rows(), layer.chunk_size); }
 
-  // Groups take every groups-th rank, which gives them equal work whatever the lengths.
   template <class Visit>
   void for_each_band(const Visit& visit) {
-    const Index groups = layer.split.groups;
-    for (first_rank_ = group; first_rank_ < shape.batch; first_rank_ += layer.band_size * groups) {
+    for (first_rank_ = group * (rank_step_ > 1 ? 1 : layer.group_size); first_rank_ < end_rank_;
+         first_rank_ += layer.band_size * rank_step_) {
       entries = among(shape.batch);
       steps = schedule.length(entry(0));
       visit();
     }
   }
-  Index entry(Index i) const { return schedule.entry(first_rank_ + i * layer.split.groups); }
+  Index entry(Index i) const { return schedule.entry(first_rank_ + i * rank_step_); }
   Index time(Index step) const { return direction ? steps - 1 - step : step; }
   Index live(Index step) const { return among(schedule.live(time(step))); }
   Index state_row(Index i) const { return direction * shape.batch + entry(i); }
   T* saved_row(Address saved, Index t, Index i) const {
-    const Index row = schedule.live_before(t) + first_rank_ + i * layer.split.groups;
+    const Index row = schedule.live_before(t) + first_rank_ + i * rank_step_;
     return array<T>(saved, (direction * shape.rows + row) * saved_width_);
   }
 
@@ -189,11 +195,15 @@ class Worker {
   }
   // How many of the band's entries rank below `ranks`.
   Index among(Index ranks) const {
-    const Index groups = layer.split.groups;
-    return std::min(layer.band_size, groups == 1 ? ranks - first_rank_ : ceil_div(ranks - first_rank_, groups));
+    const Index span = std::min(ranks, end_rank_) - first_rank_;
+    return std::min(layer.band_size, rank_step_ == 1 ? span : ceil_div(span, rank_step_));
   }
 
   const Index saved_width_;
+  // Groups take turns at ranks, which evens out their lengths. Equal lengths come in runs instead, since a core's
+  // prefetcher would keep taking its neighbour's rows.
+  const Index rank_step_ = shape.lengths ? layer.split.groups : 1;
+  const Index end_rank_ = shape.lengths ? shape.batch : std::min(shape.batch, (group + 1) * layer.group_size);
   Index first_rank_ = 0;
   std::vector<Index> rows_;
 };

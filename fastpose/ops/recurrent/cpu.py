@@ -1,13 +1,15 @@
 """The CPU back end: the `Kernels` protocol over the SIMD scan, whose tensors are all float32 or all float64."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastpose.ops.recurrent.plan import Split, Work, split_work
-from fastpose.ops.recurrent.scan import GATES, Scan, State, Weights
+from fastpose.ops.recurrent.scan import GATES, FrozenWeights, Scan, State, Weights
 from fastpose.runtime import cpu
 from fastpose.runtime.cpu import address
 
@@ -28,19 +30,42 @@ def _state_addresses(scan: Scan, layer: int, state: State) -> tuple[int, int]:
     )
 
 
-def _split(scan: Scan, x: Tensor, weights: Weights, backward: bool) -> Split:
-    work = Work(
-        GATES[scan.cell],
-        0 if weights.ih is None else x.shape[1],
-        scan.hidden,
-        0 if weights.hh is None else scan.outputs,
-        weights.hr is not None,
-        scan.directions,
-        scan.steps,
-        scan.batch,
-        backward,
+@lru_cache(maxsize=4096)
+def _splits(
+    sizes: tuple[Any, ...], inputs: int, absent: tuple[bool, ...], backward: bool, threads: int
+) -> tuple[Split, ...]:
+    (cell, hidden, outputs, directions, steps, batch), (no_ih, no_hh, no_hr) = sizes, absent
+    return tuple(
+        split_work(
+            Work(
+                GATES[cell],
+                width,
+                hidden,
+                0 if no_hh else outputs,
+                not no_hr,
+                directions,
+                steps,
+                batch,
+                backward,
+            ),
+            threads,
+        )
+        for width in (0 if no_ih else inputs, directions * outputs)
     )
-    return split_work(work, torch.get_num_threads())
+
+
+def splits(scan: Scan, x: Tensor, weights: Weights, backward: bool = False) -> tuple[Split, ...]:
+    """How threads share the layer that reads x, and any layer above it."""
+    absent = weights.ih is None, weights.hh is None, weights.hr is None
+    return _splits(scan[:6], x.shape[1], absent, backward, torch.get_num_threads())
+
+
+def _addresses_and_packing(kernels: ModuleType, weights: Sequence[Weights]) -> tuple[list[list[int]], Any]:
+    if type(weights) is not FrozenWeights:
+        return _weight_addresses(weights), None
+    if kernels not in weights.derived:
+        weights.derived[kernels] = _weight_addresses(weights), kernels.PackedWeights()
+    return weights.derived[kernels]
 
 
 def _shape(scan: Scan, x: Tensor) -> tuple[Any, ...]:
@@ -69,7 +94,7 @@ def refusal(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str | None:
 
 
 def describe(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str:
-    split = _split(scan, x, weights[0], backward=False)
+    split = splits(scan, x, weights[0])[0]
     narrow = scan.dtype is torch.bfloat16 and cpu.kernels().has_bfloat16_products()
     return (
         f"CPU SIMD scan ({cpu.instruction_set()}, {x.dtype}{', large products in bfloat16' * narrow}); "
@@ -92,13 +117,15 @@ def forward(
     cells: Tensor | None,
     train: bool,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    y = x.new_empty(x.shape[0], scan.directions * scan.outputs)
+    """Unless `train`, `weights` may hold any number of layers."""
+    y = cpu.empty((x.shape[0], scan.directions * scan.outputs), x)
     saved_size = _saved_size(scan, x, weights[0]) if train else 0
     saved = cpu.workspace(saved_size, x.dtype) if train else None
-    cpu.kernels().recurrent_forward(
+    kernels = cpu.kernels()
+    kernels.recurrent_forward(
         _shape(scan, x),
-        _split(scan, x, weights[0], backward=False),
-        _weight_addresses(weights),
+        *splits(scan, x, weights[0]),
+        *_addresses_and_packing(kernels, weights),
         (
             x.data_ptr(),
             *_state_addresses(scan, layer, initial),
@@ -126,14 +153,14 @@ def backward(
     need_dx: bool,
     need_dweights: bool,
 ) -> tuple[Tensor | None, list[Weights]]:
-    dx = torch.empty_like(x) if need_dx else None
+    dx = cpu.empty(x.shape, x) if need_dx else None
     dweights = [
-        Weights(*[None if tensor is None else torch.empty_like(tensor) for tensor in direction])
+        Weights(*[None if tensor is None else cpu.empty(tensor.shape, tensor) for tensor in direction])
         for direction in (weights if need_dweights else ())
     ]
     cpu.kernels().recurrent_backward(
         _shape(scan, x),
-        _split(scan, x, weights[0], backward=True),
+        splits(scan, x, weights[0], backward=True)[0],
         _weight_addresses(weights),
         _weight_addresses(dweights),
         (

@@ -1,13 +1,13 @@
 """Chooses how a checked stack runs, and connects the kernels to autograd with one node for all its layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastpose.ops.recurrent import layers, onnx, reference, stock, traced
-from fastpose.ops.recurrent.scan import Kernels, Outputs, Scan, Stack
+from fastpose.ops.recurrent.scan import FrozenWeights, Kernels, Outputs, Scan, Stack
 from fastpose.runtime import backend
 from fastpose.runtime.derivatives import needs_reference, reference_gradients
 
@@ -17,6 +17,7 @@ class Recurrence(torch.autograd.Function):
     def forward(ctx: Any, kernels: Kernels, scan: Scan, stack: Stack, keep_cells: bool, *flat: Tensor) -> Any:
         outputs, saved = layers.forward(kernels, scan, stack, keep_cells, train=True)
         ctx.kernels, ctx.scan, ctx.entries, ctx.keep_cells = kernels, scan, len(stack.weights), keep_cells
+        ctx.signature = _signature(flat)
         # Saving lengths and reset makes autograd object if they are overwritten before the backward pass.
         ctx.save_for_backward(scan.lengths, scan.reset, *flat, *saved)
         ctx.set_materialize_grads(False)
@@ -27,6 +28,9 @@ class Recurrence(torch.autograd.Function):
         needed = ctx.needs_input_grad[4:]
         tensors = ctx.saved_tensors[2:]
         flat, saved = tensors[: len(needed)], tensors[len(needed) :]
+        # Assigning to `.data`, as `layer.double()` does, changes a saved tensor without autograd's knowledge.
+        if _signature(flat) != ctx.signature:
+            raise RuntimeError("the input or a weight changed shape, dtype or device after the forward pass")
         if needs_reference(cotangents):
             gradients = reference_gradients(
                 lambda *inputs: reference.run(
@@ -48,9 +52,7 @@ def _eager_refusal(scan: Scan, stack: Stack, plain: bool) -> str | None:
     if reason := backend.transform_refusal():
         return reason
     if not plain:
-        return "a tensor subclass needs torch's own ops"
-    if torch._C._get_tracing_state():
-        return "torch.jit.trace records only torch's own ops"
+        return "torch.jit.trace and tensor subclasses need torch's own ops"
     return layers.refusal(scan, stack)
 
 
@@ -72,14 +74,27 @@ def with_masks(scan: Scan, stack: Stack, dropout: float) -> Stack:
     return stack._replace(masks=[torch.dropout(ones, dropout, True).contiguous() for _ in between])
 
 
+def _widened(group: Any) -> Any:
+    return type(group)(*[None if tensor is None else tensor.float() for tensor in group])
+
+
+def _signature(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else (tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in tensors]
+
+
 def _working_stack(scan: Scan, stack: Stack) -> Stack:
     if scan.dtype.itemsize > 2:
         return stack
     if not layers.computes_wide(stack.x):
         return stack._replace(x=stack.x.to(scan.dtype))
-    return Stack.unflatten(
-        [None if tensor is None else tensor.float() for tensor in stack.flatten()], len(stack.weights)
-    )
+    x, initial, weights, _ = stack
+    if type(weights) is not FrozenWeights:
+        weights = [_widened(direction) for direction in weights]
+    else:
+        if torch.float32 not in weights.derived:
+            weights.derived[torch.float32] = FrozenWeights(map(_widened, weights))
+        weights = weights.derived[torch.float32]
+    return Stack(x.float(), _widened(initial), weights)
 
 
 def _in_working_dtype(

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fastpose.ops.recurrent import function, sequences
-from fastpose.ops.recurrent.checks import checked, require_tensor
-from fastpose.ops.recurrent.scan import Scan, Stack, State, Weights
+from fastpose.ops.recurrent.checks import autocast_dtype, checked, require_tensor
+from fastpose.ops.recurrent.scan import FrozenWeights, Scan, Stack, State, Weights
 from fastpose.ops.recurrent.sequences import Lengths, Rows
 
 
@@ -43,8 +43,10 @@ def _prepare(network: Network, rows: Rows, states: Sequence[Tensor]) -> tuple[Sc
     x, steps, batch, lengths, offsets, reset = rows
     if x.shape[1] != inputs:
         raise RuntimeError(f"input.size(-1) must be equal to input_size. Expected {inputs}, got {x.shape[1]}")
-    scan = Scan(cell, hidden, outputs, directions, steps, batch, x.dtype, lengths, offsets, reset)
-    return checked(scan, x, State(*states, *[None] * (2 - len(states))), weights, names)
+    scan = Scan(
+        cell, hidden, outputs, directions, steps, batch, autocast_dtype(x) or x.dtype, lengths, offsets, reset
+    )
+    return scan, *checked(scan, x, State(*states, *[None] * (2 - len(states))), weights, names)
 
 
 def _rows(network: Network, input: Tensor | PackedSequence, lengths: Lengths | None, reset: Any) -> Rows:
@@ -114,6 +116,14 @@ def run_step(network: Network, input: Tensor, states: Sequence[Tensor | None]) -
     y, _, c, _ = function.run(*_prepare(network, rows, stacked))
     h = y.squeeze(0) if unbatched else y
     return h if c is None else (h, c.view_as(h))
+
+
+def frozen(network: Network) -> Network:
+    """The network with weights that the caller promises never to change."""
+    like = network.weights[0].ih
+    assert like is not None
+    _, stack, _ = _prepare(network, _single_step(like.new_empty(0, network.inputs)), [])
+    return network._replace(weights=FrozenWeights(stack.weights))
 
 
 def explain(network: Network, input: Tensor | PackedSequence, single_step: bool = False) -> str:

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from fastpose.ops.recurrent import cpu
 from fastpose.ops.recurrent.scan import Kernels, Outputs, Scan, Stack, State, Weights
 
 _BACK_ENDS = {"cpu": "fastpose.ops.recurrent.cpu", "cuda": "fastpose.ops.recurrent.gpu"}
@@ -48,6 +49,9 @@ def forward(
     """The outputs and, if `train`, the inputs of the later layers followed by what each layer saved."""
     x, initial, weights, masks = stack
     final, cells = empty_outputs(scan, stack, keep_cells)
+    if kernels is cpu and not (train or masks):  # Saves the host time of a call per layer.
+        y, _ = cpu.forward(scan, 0, x, weights, initial, final, cells, False)
+        return Outputs(y, final.h, final.c, cells), []  # type: ignore[arg-type]
     directions = scan.directions
     last = len(weights) // directions - 1
     inputs: list[Tensor] = []

@@ -1,6 +1,5 @@
 """How the CPU scan divides a layer among threads: a pure function of the shape."""
 
-from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
@@ -55,7 +54,6 @@ def _cycles(work: Work, split: Split) -> float:
     return turns * (setup + work.steps * step) + _WAKE_THREADS * (split.threads > 1)
 
 
-@lru_cache(maxsize=4096)
 def split_work(work: Work, threads: int) -> Split:
     """The quickest split. Slices share the weights out but meet at every step; groups never meet."""
     per_direction = threads // work.directions

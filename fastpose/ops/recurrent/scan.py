@@ -4,7 +4,7 @@ Sequences travel as matrices with one row per step and batch entry, time-major. 
 units, G gates and P outputs per direction (`proj_size`, else H), a layer maps (rows, I) to (rows, D * P).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
@@ -43,6 +43,14 @@ class Weights(NamedTuple):
     bias_hh: Tensor | None = None  # (G * H,)
     hr: Tensor | None = None  # (P, H), LSTM only
     ch: Tensor | None = None  # (3, H) peepholes i, f, o; LSTM only
+
+
+class FrozenWeights(list[Weights]):
+    """A stack's checked, contiguous weights, which never change, so that a back end may keep what it derives."""
+
+    def __init__(self, weights: Iterable[Weights]) -> None:
+        super().__init__(weights)
+        self.derived: dict[object, Any] = {}
 
 
 class State(NamedTuple):
