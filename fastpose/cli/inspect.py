@@ -81,11 +81,12 @@ def run(args: argparse.Namespace) -> None:
     )
     rows = {
         "format": data.format,
-        "frames": f"{data.frame_count:,} in {len(data)} recordings at {data.fps:g} fps; {found.empty_frames:,} show nobody",
+        "frames": f"{data.frame_count:,} in {len(data)} recordings at {data.fps:g} fps;"
+        f" {found.empty_frames:,} show nobody",
         "subjects": ", ".join(data.subjects)
         + f" (test: {', '.join(data.test_subjects)})" * bool(data.test_subjects),
-        "camera": f"{camera.width} x {camera.height}, f {camera.fx:g} x {camera.fy:g}, centre {camera.cx:g}, {camera.cy:g};"
-        f" axes {camera.axes}{'; mirrored' * camera.mirrored}",
+        "camera": f"{camera.width} x {camera.height}, f {camera.fx:g} x {camera.fy:g},"
+        f" centre {camera.cx:g}, {camera.cy:g}; axes {camera.axes}{'; mirrored' * camera.mirrored}",
         "joints": ", ".join(data.skeleton.names),
         "labels": f"{found.labelled:.1%} given; of those {found.agreement:.1%} on the person,"
         f" {found.outside:.1%} outside the picture",

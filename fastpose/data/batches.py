@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastpose.data.augment import Augmentation, mirror_points
 from fastpose.data.crop import Crop
-from fastpose.data.errors import DataError
+from fastpose.data.errors import naming
 from fastpose.data.recording import DataSet
 
 _PATCH = np.dtype([("offset", np.int64), *((name, np.int32) for name in ("height", "width", "left", "top"))])
@@ -43,10 +43,8 @@ class CroppedSet:
             file.write(bytes(2))  # an empty file cannot be mapped
             for recording, centres, patches in zip(data, self.centres, self._patches, strict=True):
                 for at, frame in enumerate(frame for chunk in recording.chunks() for frame in chunk):
-                    try:
+                    with naming(recording.frames.path):
                         centres[at] = crop.locate(frame, recording.camera)
-                    except DataError as error:
-                        raise DataError(f"{recording.frames.path}: {error}") from None
                     if centres[at, 2] > 0:
                         rows, columns = np.flatnonzero(frame.max(1)), np.flatnonzero(frame.max(0))
                         patch = frame[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
@@ -61,22 +59,23 @@ class CroppedSet:
         """The crops and targets of `windows`, padded to `steps` (by default the longest window)."""
         skeleton, crop = self.data.skeleton, self.crop
         steps = steps or int(windows["length"].max())
-        mirrors, scales, shifts = (augmentation or Augmentation(0, 0, 0)).choose(windows["draws"])
-        mirrors &= skeleton.symmetric
+        changes = (augmentation or Augmentation(0, 0, 0)).choose(windows["draws"])
         images = np.empty((len(windows), steps, *crop.shape), np.float32)
         targets = np.full((len(windows), steps, len(skeleton), 3), np.nan, np.float32)
         for row, (index, start, length, _) in enumerate(windows.tolist()):
             recording, span = self.data.recordings[index], slice(start, start + length)
-            centres = self.centres[index][span] + shifts[row]
-            scale, mirror = float(scales[row]), bool(mirrors[row])
+            centres = self.centres[index][span] + changes.shift[row]
+            scale, mirror = changes.scale[row].tolist(), bool(changes.mirror[row]) and skeleton.symmetric
             patches = self._patches[index][span].tolist()
             for image, centre, patch in zip(images[row], centres.tolist(), patches, strict=False):
                 offset, height, width, left, top = patch
                 frame = self._pixels[offset : offset + height * width].reshape(height, width)
                 crop.cut(frame, recording.camera, centre, image, scale, mirror, (left, top))
             images[row, length:] = 0
-            offsets = scale * crop.encode(recording.joints[span], centres, recording.camera)
+            offsets = changes.scale[row] * crop.encode(recording.joints[span], centres, recording.camera)
             targets[row, :length] = mirror_points(offsets, skeleton) if mirror else offsets
+        if changes.tilt.any():
+            crop.tilt(images, targets, changes.tilt)
         mask = np.isfinite(targets).all(-1)
         targets[~mask] = 0
         return Batch(

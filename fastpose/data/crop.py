@@ -6,7 +6,7 @@ metres: right and down as the joint appears on the plane through the centre, the
 first two offsets are an affine function of the crop's pixels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -66,7 +66,7 @@ class Crop:
         camera: Camera,
         centre: Centre,
         out: np.ndarray,
-        scale: float = 1.0,
+        scale: Sequence[float] = (1.0, 1.0, 1.0),
         mirror: bool = False,
         corner: tuple[int, int] = (0, 0),
     ) -> None:
@@ -80,12 +80,12 @@ class Crop:
         if not z > 0:
             out[:] = 0
             return
-        height, width = self.size[0] * camera.fy / (z * scale), self.size[1] * camera.fx / (z * scale)
+        height, width = self.size[0] * camera.fy / (z * scale[1]), self.size[1] * camera.fx / (z * scale[0])
         if mirror != camera.mirrored:
             width = -width
         left = camera.cx + 0.5 + camera.fx * x / z - width / 2 - corner[0]
         top = camera.cy + 0.5 + camera.fy * y / z - height / 2 - corner[1]
-        reach = 1000 * self.reach / scale
+        reach = 1000 * self.reach / scale[2]
         near, far = 1000 * z - reach, 1000 * z + reach
         grid = left, top, width / self.shape[1], height / self.shape[0]
         cpu.kernels().resample_depth(
@@ -133,6 +133,20 @@ class Crop:
     def pixels(self, offsets: np.ndarray) -> np.ndarray:
         """(..., 3) offsets to (..., 2) pixels of the crop, column first."""
         return (offsets[..., :2] / self.size[::-1] + 0.5) * self.shape[::-1] - 0.5
+
+    def tilt(self, images: np.ndarray, offsets: np.ndarray, slopes: np.ndarray) -> None:
+        """Add (B, 2) `slopes` of depth per metre right and down to (B, T, ...) crops and their offsets, in place."""
+        down, right = (
+            (np.arange(count) + 0.5) * metres / count - metres / 2
+            for count, metres in zip(self.shape, self.size, strict=True)
+        )
+        right, down = (np.float32(-1 / self.reach) * axis.astype(np.float32) for axis in (right, down))
+        for window, joints, slope in zip(images, offsets, slopes, strict=True):
+            person = window > 0
+            window += slope[0] * right + slope[1] * down[:, None]
+            np.maximum(window, 1e-3, out=window)
+            window *= person
+            joints[..., 2] += joints[..., :2] @ slope
 
     def fit(self, data: DataSet) -> "Crop":
         """This crop's shape, with a box that holds the joints of `data`, which must be training data."""

@@ -13,8 +13,8 @@ def _unit(depth: np.ndarray, declared: float | None) -> float:
     if whole and declared:
         return declared
     sample = depth.reshape(-1)[:: max(1, depth.size // 2000) | 1]
-    seen = sample[(sample > 0) & (sample < 65535)]
-    if seen.size < 8:
+    if (seen := sample[(sample > 0) & (sample < 65535)]).size < 8:
+        sample = depth
         seen = depth[(depth > 0) & (depth < 65535)]
     if not seen.size:
         return declared or (0.001 if whole else 1.0)
@@ -25,7 +25,8 @@ def _unit(depth: np.ndarray, declared: float | None) -> float:
         return 1.0
     if declared:
         return declared
-    if 500 <= typical <= 15000 or (whole and seen.size < depth.size // 200):
+    # A few specks in an empty frame may lie at any depth, and must not stop a stream.
+    if 500 <= typical <= 15000 or seen.size < sample.size // 200:
         return 0.001
     raise DataError(
         f"the depth unit is unclear: {depth.dtype} values around {typical:g} fit neither millimetres nor metres;"

@@ -23,3 +23,12 @@ def reading(path: str | PathLike[str], kind: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise DataError(f"{path}: truncated, or not {kind} ({cause})") from error
+
+
+@contextmanager
+def naming(path: str | PathLike[str]) -> Iterator[None]:
+    """Put the file's name before a complaint about its contents."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from None

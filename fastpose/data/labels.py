@@ -15,6 +15,7 @@ from fastpose.data.skeleton import Skeleton
 
 FILE_NAME = "joints.csv"
 _COLUMN = re.compile(r"(.+?)_?([xyz])(?:_(m|cm|mm))?")
+_FRAME = re.compile(r"frame(_?(id|idx|index|no|nr|num|number))?|file(_?name)?|image")
 _BLANK = {"", "na", "n/a", "#n/a", "null", "none", "-"}
 
 
@@ -41,7 +42,8 @@ def _header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]:
             plain_name(cell)
             for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         ]
-        if {match[2] for cell in cells if (match := _COLUMN.fullmatch(cell))} >= {"x", "y"}:
+        columns = {match.group(1, 2) for cell in cells if (match := _COLUMN.fullmatch(cell))}
+        if any((joint, "y") in columns for joint, axis in columns if axis == "x"):
             return number, delimiter, cells
     raise DataError(f"{path}: no header row with columns such as head_x, head_y, head_z")
 
@@ -60,7 +62,7 @@ def _joint_columns(
         raise DataError(f"{path}: the columns mix the units {' and '.join(sorted(units))}")
     # A lone "index" or "activity" is no joint.
     found = {name: axes for name, axes in found.items() if len(axes) > 1}
-    skeleton = skeleton or Skeleton.from_names(list(found) or ["head"])
+    skeleton = skeleton or Skeleton.from_names(list(found))
     by_letters = {name.replace("_", ""): axes for name, axes in found.items()}
     columns = []
     for name in skeleton.names:
@@ -89,7 +91,7 @@ def read_labels(path: Path, skeleton: Skeleton | None = None) -> Labels:
     with reading(path, "CSV in UTF-8"), path.open(encoding="utf-8-sig", newline="") as file:
         above, delimiter, header = _header(path, file)
         skeleton, columns, unit = _joint_columns(path, header, skeleton)
-        frame_column = header.index("frame") if "frame" in header else None
+        frame_column = next((at for at, cell in enumerate(header) if _FRAME.fullmatch(cell)), None)
         needed = max(*columns, frame_column or 0) + 1
         rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
         gap = 0

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from fastpose.data.camera import KINECT_CAMERA, Camera
-from fastpose.data.errors import DataError
+from fastpose.data.errors import DataError, naming
 from fastpose.data.files import listing, open_frames
 from fastpose.data.readers import human36m, itop, own, patient_mocap, utd_mhad
 from fastpose.data.recording import DataSet, Frames
 from fastpose.data.room import Region, RegionLike, Room
-from fastpose.data.settings import FILE_NAME, Settings, naming, read_table
+from fastpose.data.settings import FILE_NAME, Settings, read_table
 from fastpose.data.skeleton import THESIS, Skeleton
 
 CameraLike = Camera | Mapping[str, Any] | str | PathLike[str]
@@ -62,6 +62,8 @@ def _read(path: Path) -> tuple[DataSet, Settings]:
     if not listing(root):
         raise DataError(f"{root}: the folder is empty")
     if reader := next((reader for reader in _PUBLIC if reader.recognises(root)), None):
+        if root.resolve() != settings.root.resolve():  # those above it describe other recordings
+            settings = Settings(root / FILE_NAME)
         return reader.read(root, settings), settings
     if not settings.path.exists():
         raise DataError(f"{root}: no {FILE_NAME}, and not UTD-MHAD, ITOP, Human3.6M or Patient MoCap")
@@ -87,6 +89,8 @@ def open_data_set(
         with naming(Path(background) if isinstance(background, str | PathLike) else data.root):
             room = Room(room.camera, room.region if region is None else region, empty)
     held_out = tuple(map(str, settings.table.get("test_subjects", data.test_subjects)))
+    if data.root.resolve() != settings.root.resolve():
+        held_out = tuple(subject for subject in held_out if subject in data.subjects)
     recordings = tuple(replace(recording, room=room) for recording in data)
     return replace(
         data, recordings=recordings, fps=settings.table.get("fps", data.fps), test_subjects=held_out

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fastpose.data.camera import Camera
-from fastpose.data.errors import DataError
+from fastpose.data.errors import DataError, naming
 from fastpose.data.room import Room
 from fastpose.data.skeleton import Skeleton
 
@@ -57,13 +57,12 @@ class Recording:
     def depth(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """(T, H, W) uint16 millimetres with the room removed."""
         raw = self.frames.read(*slice(start, stop).indices(len(self))[:2])
-        try:
+        with naming(self.frames.path):
             return self.room.remove(raw)
-        except DataError as error:
-            raise DataError(f"{self.frames.path}: {error}") from None
 
-    def chunks(self, size: int = CHUNK) -> Iterator[np.ndarray]:
-        """All of `depth()`, `size` frames at a time."""
+    def chunks(self, size: int | None = None) -> Iterator[np.ndarray]:
+        """All of `depth()`, `size` frames at a time; by default about 10 million pixels."""
+        size = size or max(1, min(CHUNK, 10**7 // (self.camera.height * self.camera.width)))
         for start in range(0, len(self), size):
             yield self.depth(start, start + size)
 
@@ -129,9 +128,7 @@ class DataSet:
 
     def with_skeleton(self, skeleton: Skeleton) -> "DataSet":
         """The labels of `skeleton`'s joints, in its order."""
-        try:
+        with naming(self.root):
             joints = self.skeleton.indices(skeleton.names)
-        except DataError as error:
-            raise DataError(f"{self.root}: {error}") from None
         recordings = tuple(replace(recording, joints=recording.joints[:, joints]) for recording in self)
         return replace(self, skeleton=skeleton, recordings=recordings)

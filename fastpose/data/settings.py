@@ -3,14 +3,13 @@
 import difflib
 import json
 import tomllib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fastpose.data.camera import Camera, is_number, metres_per_unit
-from fastpose.data.errors import DataError, reading
+from fastpose.data.errors import DataError, naming, reading
 from fastpose.data.room import Region
 from fastpose.data.skeleton import SKELETONS, Skeleton
 
@@ -33,15 +32,6 @@ _KINDS: dict[str, Any] = {
     "world_to_camera": list,
     "label_order": str,
 }
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Put the file's name before a complaint about its contents."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{path}: {error}") from None
 
 
 def read_table(path: Path) -> dict[str, Any]:
@@ -84,7 +74,7 @@ class Settings:
     def read(cls, path: Path) -> "Settings":
         table = read_table(path)
         with naming(path):
-            if (version := table.get("version", VERSION)) != VERSION:
+            if isinstance(version := table.get("version"), int) and version != VERSION:
                 raise DataError(f"has version {version!r}; this fastpose reads version {VERSION}")
             for name, value in table.items():
                 if name not in _KINDS:
@@ -92,7 +82,9 @@ class Settings:
                     advice = f"did you mean {near[0]}?" if near else f"the settings are {', '.join(_KINDS)}"
                     raise DataError(f"no setting {name!r}; {advice}")
                 if not isinstance(value, _KINDS[name]):
-                    raise DataError(f"{name} cannot be {value!r}")
+                    raise DataError(
+                        f"{name} cannot be {value!r}{'; is it in quotes?' * isinstance(value, str)}"
+                    )
             if not (is_number(fps := table.get("fps", 30)) and 0 < fps <= 10000):
                 raise DataError(f"fps must be a positive number, got {fps!r}")
         return cls(path, table)
@@ -102,7 +94,9 @@ class Settings:
         """The settings in the folder `path`, or in the nearest of the four folders above it."""
         for folder in (path, *path.resolve().parents[:4]):
             if (folder / FILE_NAME).is_file():
-                return cls.read(folder / FILE_NAME)
+                found = cls.read(folder / FILE_NAME)
+                if folder is path or path.resolve().is_relative_to(found.root.resolve()):
+                    return found
         return cls((path if path.is_dir() else path.parent) / FILE_NAME)
 
     @property

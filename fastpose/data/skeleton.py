@@ -53,16 +53,30 @@ class Skeleton:
         )
 
     @cached_property
+    def _parts(self) -> list[tuple[str, str]]:
+        parts, lowered = [side_and_part(name) for name in self.names], set(map(str.lower, self.names))
+        # The "l" of "lwri" is a side only because there is an "rwri".
+        for joint, name in enumerate(self.names):
+            side = name[:1].lower()
+            if (
+                not parts[joint][0]
+                and side in _OTHER_SIDE
+                and _OTHER_SIDE[side] + name[1:].lower() in lowered
+            ):
+                parts[joint] = side, name[1:]
+        return parts
+
+    @cached_property
     def mirror(self) -> tuple[int, ...]:
         """For each joint, the one that takes its place in a mirror image."""
-        parts = [side_and_part(name) for name in self.names]
-        index = {part: joint for joint, part in enumerate(parts)}
-        return tuple(index.get((_OTHER_SIDE.get(side, ""), part), index[side, part]) for side, part in parts)
+        index = {part: joint for joint, part in enumerate(self._parts)}
+        others = ((_OTHER_SIDE.get(side, ""), part) for side, part in self._parts)
+        return tuple(index.get(other, joint) for joint, other in enumerate(others))
 
     @cached_property
     def sides(self) -> tuple[str, ...]:
         """For each joint "l", "r" or ""."""
-        return tuple(side_and_part(name)[0][:1] for name in self.names)
+        return tuple(side[:1] for side, _ in self._parts)
 
     @property
     def symmetric(self) -> bool:

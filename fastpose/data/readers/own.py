@@ -13,7 +13,7 @@ from fastpose.data.errors import DataError
 from fastpose.data.files import frame_files, listing, open_frames
 from fastpose.data.recording import DataSet, Frames, Recording, checked_joints
 from fastpose.data.room import Room
-from fastpose.data.settings import Settings
+from fastpose.data.settings import FILE_NAME, Settings
 
 _DEEPEST = 4
 
@@ -25,6 +25,10 @@ def depth_in(folder: Path) -> Path:
 
 def _label_files(folder: Path, settings: Settings, level: int = 0) -> Iterator[Path]:
     entries = listing(folder)
+    if level and (folder / FILE_NAME).exists():
+        raise DataError(
+            f"{folder / FILE_NAME}: a data set inside the one of {settings.path}; open one at a time"
+        )
     if found := [entry for entry in entries if entry.name.lower() == labels.FILE_NAME]:
         yield found[0]
     elif settings.background and folder.resolve() == settings.background.resolve():
@@ -62,6 +66,15 @@ def _whole(cell: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def _frame_keys(frames: Frames) -> tuple[dict[str, int], list[int]]:
+    """Each frame's index by its file's name, and its number: the one in that name, or else its index."""
+    files = frame_files(frames.path) if frames.path.is_dir() else []
+    files = files if len(files) == len(frames) else []
+    numbers = [number for file in files if (number := _whole(file.stem)) is not None]
+    names = {name: at for at, file in enumerate(files) for name in (file.name, file.stem)}
+    return names, numbers if len(set(numbers)) == len(frames) else list(range(len(frames)))
+
+
 def _rows_to_frames(path: Path, found: labels.Labels, frames: Frames, sparse: bool) -> list[int]:
     """The index of the frame that each row labels."""
     rows, count = len(found.values), len(frames)
@@ -70,61 +83,48 @@ def _rows_to_frames(path: Path, found: labels.Labels, frames: Frames, sparse: bo
         raise DataError(f"{path}: labels for {rows} frames, but {frames.path} has {count}{advice}")
     if found.frames is None:
         return list(range(count))
-    files = frame_files(frames.path) if frames.path.is_dir() and count > 1 else []
-    files = files if len(files) == count else []
-    numbers = [_whole(file.stem) for file in files]
-    distinct = files and None not in numbers and len(set(numbers)) == count
-    by_number = {number: at for at, number in enumerate(numbers if distinct else range(count))}
-    by_name = {name: at for at, file in enumerate(files) for name in (file.name, file.stem)}
+    by_name, numbers = _frame_keys(frames)
     given = [_whole(cell) for cell in found.frames]
-    indices = [
-        by_name.get(cell, by_number.get(number)) for cell, number in zip(found.frames, given, strict=True)
-    ]
-    # With a row for every frame, a count from 0 or from 1 means the same.
-    if None in indices and rows == count and set(given) in (set(range(count)), set(range(1, count + 1))):
-        return np.argsort(np.argsort(given)).tolist()  # type: ignore[arg-type]
-    seen: dict[int, None] = {}
-    for cell, index in zip(found.frames, indices, strict=True):
-        if index is None:
+    # With a row for every frame, it is plain whether the rows count from 0 or from 1.
+    for counted in (range(count), range(1, count + 1)):
+        if set(given) == set(counted):
+            by_name, numbers = {}, list(counted)
+    by_number: dict[int | None, int] = {number: at for at, number in enumerate(numbers)}
+    indices: dict[int, None] = {}
+    for cell, number in zip(found.frames, given, strict=True):
+        if (index := by_name.get(cell, by_number.get(number))) is None:
             raise DataError(
-                f"{path}: {frames.path} has no frame {cell!r}; its frames are {min(by_number)} to {max(by_number)}"
-            )  # type: ignore[type-var]
-        if index in seen:
+                f"{path}: no frame {cell!r} in {frames.path}, which has {numbers[0]} to {numbers[-1]}"
+            )
+        if index in indices:
             raise DataError(f"{path}: two rows label frame {cell}")
-        seen[index] = None
-    return list(seen)
+        indices[index] = None
+    return list(indices)
+
+
+def _joints(path: Path, found: labels.Labels, frames: Frames, settings: Settings) -> np.ndarray:
+    unit = UNITS[found.unit] if found.unit else settings.joint_unit
+    if "joint_unit" in settings.table and unit != settings.joint_unit:
+        raise DataError(f"{path}: the header says {found.unit}, but joint_unit in {settings.path} differs")
+    labelled = _rows_to_frames(path, found, frames, settings.table.get("sparse_labels", False))
+    joints = np.full((len(frames), len(found.skeleton), 3), np.nan, np.float32)
+    joints[labelled] = unit * found.values
+    return joints
 
 
 def read(root: Path, settings: Settings) -> DataSet:
     room, skeleton, recordings = Room(settings.camera()), settings.skeleton, []
+    above = root.resolve().relative_to(settings.root.resolve())  # `root` may be one subject's folder
     for path in _label_files(root, settings):
         frames = open_frames(depth_in(path.parent))
         found = labels.read_labels(path, skeleton)
         skeleton = found.skeleton
-        unit = UNITS[found.unit] if found.unit else settings.joint_unit
-        if "joint_unit" in settings.table and unit != settings.joint_unit:
-            raise DataError(
-                f"{path}: the header says {found.unit}, but joint_unit in {settings.path} differs"
-            )
-        joints = np.full((len(frames), len(skeleton), 3), np.nan, np.float32)
-        joints[_rows_to_frames(path, found, frames, settings.table.get("sparse_labels", False))] = (
-            unit * found.values
-        )
-        inside = (
-            len(root.resolve().parts)
-            - len(settings.root.resolve().parts)
-            + len(path.relative_to(root).parts)
-            - 1
-        )
-        parts = (*root.resolve().parts, *path.parent.relative_to(root).parts)[-max(inside, 1) :]
+        joints = checked_joints(_joints(path, found, frames, settings), room.camera, path)
+        parts = (above / path.parent.relative_to(root)).parts or (root.resolve().name,)
         name = "/".join(parts)
-        subject, action = _group(settings, "subjects", name), _group(settings, "actions", name)
-        joints = checked_joints(joints, room.camera, path)
-        recordings.append(
-            Recording(
-                name, subject or parts[0], action or parts[min(1, len(parts) - 1)], frames, joints, room
-            )
-        )
+        subject = _group(settings, "subjects", name) or parts[0]
+        action = _group(settings, "actions", name) or parts[:2][-1]
+        recordings.append(Recording(name, subject, action, frames, joints, room))
     if not recordings or not skeleton:
         raise DataError(f"{root}: no recordings: each is a folder with depth frames and a {labels.FILE_NAME}")
     return DataSet("own recordings", root, skeleton, 30.0, tuple(recordings))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastpose.data import labels
 from fastpose.data.errors import DataError
 from fastpose.data.files import listing
 from fastpose.data.readers.hdf5 import arrays, takes
@@ -29,7 +30,7 @@ def _files(root: Path) -> list[Path]:
 
 
 def recognises(root: Path) -> bool:
-    return bool(_files(root))
+    return bool(_files(root)) and not any(root.rglob(labels.FILE_NAME))
 
 
 def _column(array: Any) -> np.ndarray:
@@ -55,12 +56,10 @@ def _read(path: Path, axis: int, shape: tuple[int, int], first: int, start: int,
 
 def _recordings(path: Path, settings: Settings, skeleton: Skeleton, room: Room) -> list[Recording]:
     names = "imdb/images/data", "imdb/images/labels", "imdb/meta/info/actor", "imdb/meta/info/frame"
-    with arrays(path, *names) as (depth, labels, *info):
+    with arrays(path, *names) as (depth, table, *info):
         actors, numbers = map(_column, info)
         count, axis = len(actors), _frame_axis(path, names[0], depth.shape, len(actors))
-        joints = np.moveaxis(labels[()], _frame_axis(path, names[1], labels.shape, count), 0).reshape(
-            count, -1
-        )
+        joints = np.moveaxis(table[()], _frame_axis(path, names[1], table.shape, count), 0).reshape(count, -1)
         spans = takes(actors, numbers)
     if joints.shape[1] != 3 * len(skeleton):
         raise DataError(

@@ -16,7 +16,7 @@ from fastpose.data.skeleton import KINECT
 NAME = "UTD-MHAD"
 FPS = 30.0
 LAG = 2  # skeleton[t] fits depth[t + 2] best, for every subject
-_DEPTH_FILE = re.compile(r"(a(\d+)_s(\d+)_t\d+)_depth\.mat")
+_FILE = re.compile(r"(a(\d+)_s(\d+)_t\d+)_(?:depth|skeleton)\.mat")
 ACTIONS = (  # noqa: SIM905
     "swipe_left swipe_right wave clap throw arm_cross basketball_shoot draw_x draw_circle_clockwise"
     " draw_circle_anticlockwise draw_triangle bowling boxing baseball_swing tennis_swing arm_curl tennis_serve"
@@ -50,14 +50,20 @@ def _frames(path: Path, label_file: Path, count: int) -> Frames:
 
 def read(root: Path, settings: Settings) -> DataSet:
     room, recordings = Room(settings.camera(KINECT_CAMERA)), []
-    for file in listing(root / "Depth") if (root / "Depth").is_dir() else ():
-        if match := _DEPTH_FILE.fullmatch(file.name):
-            name, action, subject = match.groups()
-            label_file = root / "Skeleton" / f"{name}_skeleton.mat"
-            joints = _labels(label_file)
-            frames = _frames(file, label_file, len(joints))
-            title = ACTIONS[int(action) - 1] if 1 <= int(action) <= len(ACTIONS) else f"a{action}"
-            recordings.append(Recording(name, subject, title, frames, joints, room))
+    folders = filter(Path.is_dir, (root / "Depth", root / "Skeleton"))
+    matches = (_FILE.fullmatch(file.name) for folder in folders for file in listing(folder))
+    for name, action, subject in dict.fromkeys(match.groups() for match in matches if match):
+        depth_file, label_file = (
+            root / "Depth" / f"{name}_depth.mat",
+            root / "Skeleton" / f"{name}_skeleton.mat",
+        )
+        if not depth_file.exists():
+            raise DataError(f"{depth_file}: no such file, though there is {label_file.name}")
+        joints = _labels(label_file)
+        title = ACTIONS[int(action) - 1] if 1 <= int(action) <= len(ACTIONS) else f"a{action}"
+        recordings.append(
+            Recording(name, subject, title, _frames(depth_file, label_file, len(joints)), joints, room)
+        )
     if not recordings:
         raise DataError(f"{root / 'Depth'}: no files named like a1_s1_t1_depth.mat")
     return DataSet(NAME, root, KINECT, FPS, tuple(recordings))

@@ -22,6 +22,7 @@ _ALIASES = {
     "knee": ("knee", "shin", "calf", "lowerleg", "lowleg", "leglower", "tibia", "leg"),
     "ankle": ("ankle", "foot"),
 }
+_HEADER_END = re.compile(r"\}\s+MOTION\s+Frames:.*\s+Frame\s+Time:.*")
 _Z_UP = Rotation.from_euler("x", -90, degrees=True).as_matrix()
 
 
@@ -29,9 +30,15 @@ def _parse(path: Path) -> tuple[list[tuple[Any, int]], np.ndarray, float]:
     """Each joint with its parent's index, the (T, channels) table, and the seconds per frame."""
     bvhio = require("bvhio", "bvh")
     with reading(path, "a BVH file"):
-        # bvhio makes an object of every joint in every frame, which is 30 times slower than reading the table.
+        text = path.read_text("latin-1")
+        # bvhio reads for ever if the file ends before the table.
+        if not (text.lstrip().startswith("HIERARCHY") and (header := _HEADER_END.search(text))):
+            raise DataError(
+                f"{path}: truncated, or not a BVH file: it needs HIERARCHY, MOTION, Frames and Frame Time"
+            )
+        # bvhio makes an object of every joint in every frame, which is far slower than reading the table.
         parsed = bvhio.readAsBvh(str(path), loadKeyFrames=False)
-        rows = path.read_text("latin-1").partition("Frame Time")[2].splitlines()[1:]
+        rows = text[header.end() :].splitlines()
         table = np.loadtxt(rows, ndmin=2) if any(map(str.strip, rows)) else np.empty((0, 0))
     joints, pending = [], [(parsed.Root, -1)]
     while pending:
@@ -132,10 +139,10 @@ def read_bvh(path: Path, fps: float, up: str | None = None) -> Motion:
     if not (leg := np.linalg.norm(thigh) + np.linalg.norm(shin)) > 0:
         raise DataError(f"{path}: wrong skeleton: its legs have no length")
     points /= leg
-    # Converters often put a T-pose before the motion.
-    steps = np.linalg.norm(np.diff(points[:12], axis=0), axis=-1).max(-1)
-    if len(steps) > 1 and steps[0] > max(0.2, 4 * steps[1:].max()):
-        points = points[1:]
+    # Converters often put a T-pose before the motion, and some ease out of it over a few frames.
+    steps = np.linalg.norm(np.diff(points[:13], axis=0), axis=-1).max(-1)
+    if len(steps) > 6:
+        points = points[np.argmin(steps > max(0.15, 2 * steps[6:].max())) :]
     if up == "z" or (up is None and _is_z_up(points)):
         points = points @ _Z_UP.T
     if len(points) > 1:

@@ -187,8 +187,8 @@ def render(
             pool.shutdown(cancel_futures=True)
         table = {"fps": fps, "joint_unit": "m", "skeleton": skeleton.to_dict()}
         table["camera"] = {**camera.to_dict(), "depth_unit": "mm"}
-        if (last := max(take.subject for take in takes)) > 0:
-            table["test_subjects"] = [f"s{last + 1}"]
+        if len(names := [f"s{subject + 1}" for subject in sorted({take.subject for take in takes})]) > 1:
+            table["test_subjects"] = names[-max(1, len(names) // 5) :]  # the thesis holds out two of ten
         if scene.room:
             Image.fromarray(studio.empty_room()).save(out / "background.png")
             table["background"] = "background.png"
