@@ -5,6 +5,7 @@
 
 #include "cpu/bfloat16.h"
 #include "cpu/conv_pool/conv_pool.h"
+#include "cpu/dense/dense.h"
 #include "cpu/depth/crop.h"
 #include "cpu/depth/render.h"
 #include "cpu/recurrent/scan.h"
@@ -99,6 +100,8 @@ PYBIND11_MODULE(FASTPOSE_MODULE, module) {
   bind_conv_pool(module.def_submodule("conv_pool"));
   module.def("has_bfloat16_products", has_bfloat16_products);
   module.def("locate_person", locate_person, WithoutGil());
+  module.def("dense_multiply", dense::multiply, WithoutGil());
+  module.def("dense_multiply_nonzeros", dense::multiply_nonzeros, WithoutGil());
   module.def("resample_depth", resample_depth, WithoutGil());
   module.def("draw_cones", draw_cones, WithoutGil());
   module.def("draw_sheet", draw_sheet, WithoutGil());

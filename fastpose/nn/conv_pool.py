@@ -1,13 +1,13 @@
 """A convolutional stage as one layer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastpose.ops.conv_pool import function
-from fastpose.ops.conv_pool.plan import Packed, checked_dropout, checked_padding
+from fastpose.ops.conv_pool.plan import checked_dropout, checked_padding
+from fastpose.runtime.packing import PackedWeight
 
 
 class ConvReluPool(nn.Conv2d):
@@ -17,6 +17,7 @@ class ConvReluPool(nn.Conv2d):
     """
 
     padding: tuple[int, int]
+    _packed: PackedWeight | None = None
 
     def __init__(
         self,
@@ -40,45 +41,13 @@ class ConvReluPool(nn.Conv2d):
         return self.weight, self.bias, self.padding, self.dropout if self.training else 0.0
 
     def forward(self, input: Tensor) -> Tensor:
-        return function.run(input, *self._arguments())
+        return function.run(input, *self._arguments(), self._packed and self._packed.of(self.weight))
 
     def _explain(self, input: Tensor) -> str:
         return function.describe(input, *self._arguments())
 
-    def _freeze(self) -> nn.Module:
-        return FrozenConvReluPool(self)
+    def _freeze(self) -> None:
+        self._packed = PackedWeight()
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dropout={self.dropout}" if self.dropout else "")
-
-
-class FrozenConvReluPool(nn.Module):
-    """A copy of a ConvReluPool for inference, which transforms its filters once rather than on every call."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def __init__(self, layer: ConvReluPool) -> None:
-        super().__init__()
-        self.padding = layer.padding
-        for name, tensor in (("weight", layer.weight), ("bias", layer.bias)):
-            self.register_buffer(name, None if tensor is None else tensor.detach().clone())
-        self._packed: Packed = {}
-        self.eval()
-
-    def forward(self, input: Tensor) -> Tensor:
-        return function.run(input, self.weight, self.bias, self.padding, 0.0, self._packed)
-
-    def _explain(self, input: Tensor) -> str:
-        return function.describe(input, self.weight, self.bias, self.padding, 0.0)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._packed = {}
-        return super()._apply(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._packed = {}
-        super()._load_from_state_dict(*args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_packed": {}}

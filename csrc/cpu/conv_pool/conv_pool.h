@@ -1,9 +1,11 @@
 // Convolution, bias, ReLU, 2 x 2 max pooling and dropout in one pass.
 #pragma once
 
-#include "cpu/vector.h"
+#include "cpu/storage.h"
 
 namespace fastpose::conv_pool {
+
+using storage::Activations;
 
 // Fewer channels would leave vectors empty, so such input comes as (N, C, H, W) rather than (N, H, W, C).
 constexpr Index planar_below = 8;
@@ -14,12 +16,6 @@ struct Shape {
   Index pooled_height() const { return (height + 2 * padding_y - kernel_height + 1) / 2; }
   Index pooled_width() const { return (width + 2 * padding_x - kernel_width + 1) / 2; }
   bool planar() const { return channels < planar_below; }
-};
-
-// Dense float32 or bfloat16 numbers.
-struct Activations {
-  void* data;
-  bool bfloat16;
 };
 
 // (filters, channels, kernel_height, kernel_width), dense in that order or with the channels last.

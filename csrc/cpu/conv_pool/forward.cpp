@@ -1,5 +1,8 @@
 // The forward pass. A tile is one pooled pixel; a thread takes a group of consecutive tiles through the input
 // transform, the 16 products, and the output transform with its pooling, all within its cache.
+#include <array>
+#include <vector>
+
 #include "cpu/bfloat16.h"
 #include "cpu/conv_pool/winograd.h"
 #include "cpu/threads.h"
@@ -13,6 +16,16 @@ constexpr int step_tiles = 6;  // multiplied together, in registers
 constexpr int product_stride(int vectors) { return 16 * vectors + 1; }
 
 enum class Kind { channels_last, planar, paired };
+
+// By value: GCC keeps an array in memory once an element is an operand of inline assembly.
+template <Kind kind>
+FASTPOSE_MATH Floats multiply_add(Floats a, Floats b, Floats sum) {
+  if constexpr (kind == Kind::paired)
+    add_pair_products(sum, a, b);
+  else
+    sum += a * b;
+  return sum;
+}
 
 template <std::size_t... Lane>
 FASTPOSE_MATH Floats every_other(const float* from, std::index_sequence<Lane...>) {
@@ -36,23 +49,23 @@ FASTPOSE_MATH Words random_bits(std::uint32_t key, Index filter) {
 // input is planar, as vectors then run along a row of tiles.
 struct Layout : Products {
   Index group_tiles, batch_tiles, row_floats, transformed_floats, product_floats;
+  // For each block, where in the transformed input each product's part starts, or -1.
+  std::vector<std::array<Index, 16>> targets;
 
   Layout(const Shape& s, bool paired) : Products(s, paired) {
-#ifndef GT
-#define GT 48
-#endif
-#ifndef BT
-#define BT 1000
-#endif
-#ifndef PT
-#define PT 96
-#endif
-    group_tiles = s.planar() ? PT : std::clamp<Index>(GT * 2048 / total_depth / step_tiles * step_tiles, 24, 60);
+    // The transformed input takes up to 384 KiB, beside a panel of filters in a 1 MiB L2 cache.
+    group_tiles = s.planar() ? 96 : std::clamp<Index>(96 * 1024 / total_depth / step_tiles * step_tiles, 24, 60);
     // The tiles whose products are formed before any is pooled: more of them share each fetch of the filters.
-    batch_tiles = s.planar() ? step_tiles : std::min<Index>(BT, group_tiles);
+    batch_tiles = s.planar() ? step_tiles : group_tiles;
     row_floats = row_buffer_size(s, row_columns(s, group_tiles));
     transformed_floats = round_up(transformed_at(15) + depth[15] * group_tiles, 16);
     product_floats = round_up(batch_tiles * product_stride(max_panel_vectors) * width, 16);
+    targets.resize(rows.blocks() * columns.blocks());
+    for (std::size_t block = 0; block < targets.size(); ++block)
+      for (int p = 0; p < 16; ++p) {
+        const Index at = offset(p, block / columns.blocks(), block % columns.blocks());
+        targets[block][p] = at < 0 ? -1 : transformed_at(p) + at * (s.planar() ? group_tiles : 1);
+      }
   }
 
   // The input columns that the transform of `tiles` tiles reads.
@@ -65,7 +78,7 @@ struct Layout : Products {
 };
 
 template <Kind kind, int Vectors>
-void multiply(const Layout& layout, const float* transformed, Index first_tile, Index tiles, const float* panel,
+__attribute__((noinline)) void multiply(const Layout& layout, const float* transformed, Index first_tile, Index tiles, const float* panel,
               Floats* products) {
   constexpr bool planar = kind == Kind::planar;
   const Index depth_stride = planar ? layout.group_tiles : 1;
@@ -83,11 +96,7 @@ void multiply(const Layout& layout, const float* transformed, Index first_tile, 
         for (int i = 0; i < step_tiles; ++i) {
           const Floats x = splat(a[i * tile_stride]);
 #pragma GCC unroll 4
-          for (int v = 0; v < Vectors; ++v)
-            if constexpr (kind == Kind::paired)
-              add_pair_products(sum[i][v], x, filters[v]);
-            else
-              sum[i][v] += x * filters[v];
+          for (int v = 0; v < Vectors; ++v) sum[i][v] = multiply_add<kind>(x, filters[v], sum[i][v]);
         }
       }
 #pragma GCC unroll 6
@@ -140,20 +149,16 @@ class Worker {
         for (int i = 0; i < 4; ++i)
           row[i] = padded_row(s_, pass_.input, image * planes + plane, 2 * y - s_.padding_y + layout_.rows.origin(by) + i,
                               2 * x - s_.padding_x + left, layout_.row_columns(s_, tiles), rows_ + i * layout_.row_floats);
-        for (Index bx = 0; bx < layout_.columns.blocks(); ++bx) {
-          float* to[16];
-          for (int p = 0; p < 16; ++p) {
-            const Index offset = layout_.offset(p, by, bx);
-            const Index at = kind == Kind::planar ? (offset + plane) * layout_.group_tiles + slot : slot * layout_.depth[p] + offset;
-            to[p] = offset < 0 ? nullptr : transformed_ + layout_.transformed_at(p) + at;
-          }
-          transform_block(row, layout_.columns.origin(bx) - left, tiles, to);
-        }
+        for (Index bx = 0, across = layout_.columns.blocks(); bx < across; ++bx)
+          transform_block(row, layout_.columns.origin(bx) - left, tiles, layout_.targets[by * across + bx].data(),
+                          transformed_ + plane * layout_.group_tiles, slot);
       }
   }
 
-  void transform_block(const float* const* row, Index column, Index tiles, float* const* to) const {
+  __attribute__((noinline)) void transform_block(const float* const* rows, Index column, Index tiles, const Index* target,
+                                                 float* to, Index slot) const {
     const Index channels = s_.channels;
+    const float* const row[] = {rows[0], rows[1], rows[2], rows[3]};
     const auto transform = [&](Index t, Index c, int count) __attribute__((always_inline)) {
       Floats d[16];
 #pragma GCC unroll 16
@@ -165,11 +170,11 @@ class Worker {
       transform_tile<transform_input>(d);
 #pragma GCC unroll 16
       for (int p = 0; p < 16; ++p) {
-        if (!to[p]) continue;
-        if constexpr (kind == Kind::planar) store(to[p] + t, d[p], count);
-        if constexpr (kind == Kind::channels_last) store(to[p] + t * layout_.depth[p] + c, d[p], count);
-        if constexpr (kind == Kind::paired)
-          store(to[p] + t * layout_.depth[p] + c / 2, pair_along(d[p], d[p]), (count + 1) / 2);
+        if (target[p] < 0) continue;
+        float* const tile = to + target[p] + (slot + t) * (kind == Kind::planar ? 1 : layout_.depth[p]);
+        if constexpr (kind == Kind::planar) store(tile, d[p], count);
+        if constexpr (kind == Kind::channels_last) store(tile + c, d[p], count);
+        if constexpr (kind == Kind::paired) store(tile + c / 2, pair_along(d[p], d[p]), (count + 1) / 2);
       }
     };
     if constexpr (kind == Kind::planar) {

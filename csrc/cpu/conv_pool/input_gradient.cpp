@@ -10,6 +10,8 @@ namespace fastpose::conv_pool {
 namespace {
 
 constexpr Index run_pixels = 256;  // pooled pixels that are listed at a time
+// Larger pieces would leave room in the cache for so few filters that the lists grew too short.
+constexpr int piece_limit = 10;
 
 // Filters are [chunk][filter][y][x][channel], with each row in whole vectors. The canvas is [chunk][y][x][channel].
 struct Layout {
@@ -20,10 +22,7 @@ struct Layout {
   explicit Layout(const Shape& s)
       : chunk_channels(s.planar() ? s.channels : width),
         chunks(ceil_div(s.channels, chunk_channels)),
-#ifndef DL
-#define DL 10
-#endif
-        patch(s.kernel_height, ceil_div(s.kernel_width * chunk_channels, width), DL),
+        patch(s.kernel_height, ceil_div(s.kernel_width * chunk_channels, width), piece_limit),
         filter_floats(patch.rows * patch.vectors * width),
         canvas_pitch((s.width + 2 * s.padding_x) * chunk_channels),
         canvas_floats(round_up((s.height + 2 * s.padding_y) * canvas_pitch + width, 16)) {

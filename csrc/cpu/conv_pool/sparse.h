@@ -3,7 +3,7 @@
 // weighted sum of patches to one patch, which stays in registers meanwhile.
 #pragma once
 
-#include "cpu/conv_pool/storage.h"
+#include "cpu/conv_pool/tensors.h"
 
 namespace fastpose::conv_pool {
 
@@ -63,17 +63,14 @@ FASTPOSE_MATH Gradient read_gradient(const Cotangent& dout, Index at, int count)
 }
 
 // The source patches should fit the L1 cache, as every multiplication loads from them.
-#ifndef SB
-#define SB 36
-#endif
-constexpr Index source_bytes = SB << 10;
+constexpr Index source_bytes = 36 << 10;
 
 // Rows of whole vectors, cut into pieces of which one fits in registers.
 struct Patch {
   Index rows, vectors, piece_rows, piece_vectors;
 
   // A piece has at most `limit` vectors.
-  Patch(Index rows, Index vectors, int limit);
+  Patch(Index rows, Index vectors, int limit = vector_registers);
 };
 
 // The floats from one row of a patch to the next.

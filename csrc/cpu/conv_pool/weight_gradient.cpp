@@ -20,7 +20,7 @@ struct Layout {
   explicit Layout(const Shape& s)
       : chunks(s.planar() ? 1 : ceil_div(s.channels, width)),
         run(s.planar() ? s.channels * s.kernel_width : width),
-        patch(s.planar() ? 1 : s.kernel_height, s.planar() ? ceil_div(s.kernel_height * run, width) : s.kernel_width, 32) {
+        patch(s.planar() ? 1 : s.kernel_height, s.planar() ? ceil_div(s.kernel_height * run, width) : s.kernel_width) {
     const Index pixels = source_bytes / (run * sizeof(float)), extra_columns = s.planar() ? 0 : s.kernel_width - 1;
     blocks_across = ceil_div(s.pooled_width(), std::max<Index>(1, 0.7 * std::sqrt(pixels)));
     block_width = ceil_div(s.pooled_width(), blocks_across);

@@ -5,7 +5,7 @@
 // and so keep exact the ties of flat regions and of small integers, which larger tiles would break at random.
 #pragma once
 
-#include "cpu/conv_pool/storage.h"
+#include "cpu/conv_pool/tensors.h"
 
 namespace fastpose::conv_pool {
 
@@ -43,11 +43,8 @@ struct Products {
 
 // Filters are packed as [panel][product][depth][filters of the panel, in whole vectors].
 constexpr int max_panel_vectors = vector_registers == 32 ? 4 : 2;
-#ifndef PV
-#define PV 2
-#endif
 // With few channels, a narrower panel stays in the L1 cache along with its products.
-inline Index panel_filters(const Shape& s) { return (s.planar() ? PV : max_panel_vectors) * width; }
+inline Index panel_filters(const Shape& s) { return (s.planar() ? 2 : max_panel_vectors) * width; }
 
 // Each transform works along one axis, on vectors that lie `step` apart.
 FASTPOSE_MATH void transform_input(Floats* d, int step) {

@@ -1,19 +1,17 @@
 """Launches the SIMD kernels of csrc/cpu/conv_pool."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fastpose.ops.conv_pool.plan import Gradients, NotFiniteError, Packed, Plan
+from fastpose.ops.conv_pool.plan import Gradients, NotFiniteError, Plan
 from fastpose.runtime import cpu
+from fastpose.runtime.packing import Packed
 
 _DTYPES = (torch.float32, torch.bfloat16)
 # The backward pass keeps offsets into filters and lists in 32 bits.
 _MOST_FILTERS, _MOST_TAPS = 1 << 16, 1 << 14
-# From this size on, malloc maps fresh pages, whose faults would take as long as the first layer's arithmetic.
-_POOLED_BYTES = 1 << 17
 
 
 def refusal(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
@@ -38,15 +36,12 @@ def _empty(size: tuple[int, int, int, int], dtype: torch.dtype) -> Tensor:
     """Channels-last, and no view, so that autograd lets it be changed in place."""
     _, channels, height, width = size
     strides = height * width * channels, 1, width * channels, channels
-    if math.prod(size) * dtype.itemsize < _POOLED_BYTES:
-        return torch.empty_strided(size, strides, dtype=dtype, device="cpu")
-    memory = cpu.workspace(math.prod(size), dtype)
-    return memory.set_(memory.untyped_storage(), 0, size, strides)
+    return cpu.empty(size, torch.empty(0, dtype=dtype, device="cpu")).as_strided_(size, strides)
 
 
 def _dense(tensor: Tensor, channels_last: bool) -> Tensor:
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return tensor.resolve_neg().contiguous(memory_format=layout)
+    return tensor.contiguous(memory_format=layout)
 
 
 def _dense_input(plan: Plan, input: Tensor) -> Tensor:

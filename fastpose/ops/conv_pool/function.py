@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fastpose.ops.conv_pool import cpu, reference
-from fastpose.ops.conv_pool.plan import Kernels, NotFiniteError, Packed, Plan, make_plan
+from fastpose.ops.conv_pool.plan import Kernels, NotFiniteError, Plan, make_plan
 from fastpose.runtime import backend
 from fastpose.runtime.derivatives import needs_reference, reference_gradients
+from fastpose.runtime.packing import Packed
 
 _KERNELS: dict[str, Kernels] = {"cpu": cpu}
 
@@ -63,7 +64,7 @@ class ConvReluPool(torch.autograd.Function):
             raise RuntimeError(
                 "input or weight changed shape, dtype or device after conv_relu_pool's forward pass"
             )
-        if not (needs_reference([dout]) or dout._is_zerotensor()):
+        if not needs_reference([dout]):
             return *ctx.kernels.backward(plan, input, weight, winners, dout, needed), None, None
 
         def linear(*inputs: Any) -> list[Tensor]:

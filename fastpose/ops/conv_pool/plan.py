@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastpose.runtime.packing import Packed
+
 # A winner is 2 * row + column within the pooling window, or this where ReLU or dropout made the output zero.
 INACTIVE = 4
 
@@ -55,8 +57,6 @@ class Plan(NamedTuple):
 
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
-# Where a frozen layer lets a back end keep what it derives from the weight.
-Packed = dict[object, Tensor]
 
 
 class NotFiniteError(ArithmeticError):

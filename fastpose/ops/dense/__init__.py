@@ -1,0 +1,1 @@
+"""A wide fully connected layer on our own matrix product."""

@@ -1,0 +1,41 @@
+"""Launches the products of csrc/cpu/dense, on tensors whose shapes have been checked."""
+
+import torch
+from torch import Tensor
+
+from fastpose.runtime import cpu
+from fastpose.runtime.packing import Packed
+
+# With more rows than this, arithmetic outweighs reading the weight, and few inputs are zero in all of them.
+FEW_ROWS = 4
+
+
+def _launch(
+    name: str, a: Tensor, b: Tensor, flag: bool, bias: Tensor | None, columns: int, *options: bool
+) -> Tensor:
+    a, bias = a.float().contiguous(), None if bias is None else bias.float().contiguous()
+    rows, depth = a.shape
+    out = cpu.empty((rows, columns), a)
+    operands = a.data_ptr(), b.data_ptr(), flag, cpu.address(bias), out.data_ptr()
+    getattr(cpu.kernels(), name)(*operands, rows, depth, columns, *options, torch.get_num_threads())
+    return out
+
+
+def multiply(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`a @ b + bias` in float32, from products at least as precise as `dtype`."""
+    transposed = b.t().is_contiguous()
+    b = b.float() if transposed else b.float().contiguous()
+    return _launch("dense_multiply", a, b, transposed, bias, b.shape[1], dtype == torch.bfloat16)
+
+
+def forward(
+    input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, packed: Packed | None
+) -> Tensor:
+    if packed is not None and len(input) <= FEW_ROWS:
+        if dtype not in packed:
+            by_input = cpu.workspace(weight.numel(), dtype).view(weight.shape[::-1]).copy_(weight.t())
+            packed[dtype] = by_input if by_input.isfinite().all() else None
+        if (by_input := packed[dtype]) is not None:
+            halved = dtype == torch.bfloat16
+            return _launch("dense_multiply_nonzeros", input, by_input, halved, bias, len(weight)).to(dtype)
+    return multiply(input, weight.t(), bias, dtype).to(dtype)

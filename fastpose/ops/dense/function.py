@@ -1,0 +1,76 @@
+"""Chooses between our product and torch's for a fully connected layer, and connects ours to autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fastpose.ops.dense import cpu
+from fastpose.runtime import backend
+from fastpose.runtime.cpu import refusal as build_refusal
+from fastpose.runtime.derivatives import needs_reference
+from fastpose.runtime.packing import Packed
+
+# Below this, the cost of a call through Python outweighs the gain.
+_LEAST_WEIGHTS = 1 << 18
+
+
+def _dtype(input: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
+
+
+def refusal(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    """Why torch's product runs. It is as good in most of these cases, so back end "native" does not raise."""
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    if backend.current() == "reference":
+        return "the back end is 'reference'"
+    if not all(isinstance(x, Tensor) and x.is_cpu and backend.has_memory(x) for x in tensors):
+        return "only plain CPU tensors gain from our product"
+    dtypes = {x.dtype for x in tensors}
+    if not dtypes | {_dtype(input)} <= {torch.float32, torch.bfloat16}:
+        return "our product takes float32 and bfloat16"
+    if not torch.is_autocast_enabled("cpu") and dtypes != {torch.float32}:
+        return "outside autocast our product takes only float32"
+    if weight.dim() != 2 or input.shape[-1:] != weight.shape[1:]:
+        return "the input does not fit the weight"
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return "the bias does not fit the weight"
+    if weight.numel() < _LEAST_WEIGHTS or input.numel() == 0:
+        return "the layer is small"
+    return backend.transform_refusal() or build_refusal()
+
+
+class Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.dtype = _dtype(input)
+        ctx.save_for_backward(input, weight)
+        return cpu.forward(input, weight, bias, ctx.dtype, None)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = ctx.saved_tensors
+        dout = dout.float()
+
+        def product(a: Tensor, b: Tensor) -> Tensor:
+            if needs_reference([a, b]) or not b.is_cpu or a.shape[1:] != b.shape[:1]:
+                return a @ b.float()
+            return cpu.multiply(a, b, None, ctx.dtype)
+
+        return (
+            product(dout, weight) if ctx.needs_input_grad[0] else None,
+            product(dout.t(), input) if ctx.needs_input_grad[1] else None,
+            dout.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, packed: Packed | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, which also reports any bad argument."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or refusal(input, weight, bias):
+        return F.linear(input, weight, bias)
+    if input.dim() != 2:
+        return linear(input.reshape(-1, input.shape[-1]), weight, bias, packed).view(*input.shape[:-1], -1)
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias)):
+        return Dense.apply(input, weight, bias)
+    return cpu.forward(input, weight, bias, _dtype(input), packed)
