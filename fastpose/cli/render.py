@@ -54,9 +54,9 @@ def run(args: argparse.Namespace) -> None:
     bed = args.scene == "bed" or (args.blanket and not args.scene)
     with tqdm(unit=" frames", leave=False, disable=None, delay=0.5) as bar:
 
-        def progress(done: int, total: int) -> None:
+        def progress(frames: int, total: int) -> None:
             bar.total = total
-            bar.update(done - bar.n)
+            bar.update(frames)
 
         data = render(
             args.motion,

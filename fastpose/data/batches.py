@@ -2,8 +2,11 @@
 
 import mmap
 import tempfile
+import threading
+from collections.abc import Iterator
+from functools import partial
 from os import PathLike
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +16,7 @@ from fastpose.data.augment import Augmentation, mirror_points
 from fastpose.data.crop import Crop
 from fastpose.data.errors import naming
 from fastpose.data.recording import DataSet
+from fastpose.data.workers import in_threads
 
 _PATCH = np.dtype([("offset", np.int64), *((name, np.int32) for name in ("height", "width", "left", "top"))])
 
@@ -41,17 +45,22 @@ class CroppedSet:
         self._patches = [np.zeros(length, _PATCH) for length in self.lengths]
         with tempfile.TemporaryFile(dir=scratch) as file:
             file.write(bytes(2))  # an empty file cannot be mapped
-            for recording, centres, patches in zip(data, self.centres, self._patches, strict=True):
-                for at, frame in enumerate(frame for chunk in recording.chunks() for frame in chunk):
-                    with naming(recording.frames.path):
-                        centres[at] = crop.locate(frame, recording.camera)
-                    if centres[at, 2] > 0:
-                        rows, columns = np.flatnonzero(frame.max(1)), np.flatnonzero(frame.max(0))
-                        patch = frame[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-                        patches[at] = file.tell() // 2, *patch.shape, columns[0], rows[0]
-                        file.write(patch.tobytes())
+            in_threads(partial(self._store, file, threading.Lock()), range(len(data)))
             file.flush()
             self._pixels = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint16)
+
+    def _store(self, file: IO[bytes], lock: threading.Lock, index: int) -> Iterator[int]:
+        recording, centres = self.data.recordings[index], self.centres[index]
+        for at, frame in enumerate(frame for chunk in recording.chunks() for frame in chunk):
+            with naming(recording.frames.path):
+                centres[at] = self.crop.locate(frame, recording.camera)
+            if centres[at, 2] > 0:
+                rows, columns = np.flatnonzero(frame.max(1)), np.flatnonzero(frame.max(0))
+                patch = frame[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+                with lock:
+                    self._patches[index][at] = file.tell() // 2, *patch.shape, columns[0], rows[0]
+                    file.write(patch.tobytes())
+            yield 1
 
     def batch(
         self, windows: np.ndarray, augmentation: Augmentation | None = None, steps: int | None = None

@@ -137,13 +137,12 @@ class Crop:
     def tilt(self, images: np.ndarray, offsets: np.ndarray, slopes: np.ndarray) -> None:
         """Add (B, 2) `slopes` of depth per metre right and down to (B, T, ...) crops and their offsets, in place."""
         down, right = (
-            (np.arange(count) + 0.5) * metres / count - metres / 2
+            ((np.arange(count) + 0.5 - count / 2) * metres / count / self.reach).astype(np.float32)
             for count, metres in zip(self.shape, self.size, strict=True)
         )
-        right, down = (np.float32(-1 / self.reach) * axis.astype(np.float32) for axis in (right, down))
         for window, joints, slope in zip(images, offsets, slopes, strict=True):
             person = window > 0
-            window += slope[0] * right + slope[1] * down[:, None]
+            window -= slope[0] * right + slope[1] * down[:, None]
             np.maximum(window, 1e-3, out=window)
             window *= person
             joints[..., 2] += joints[..., :2] @ slope

@@ -37,7 +37,7 @@ def draw_skeleton(
     """
     canvas, width = ImageDraw.Draw(picture), max(1, round(min(picture.size) / 240))
     points = (np.asarray(pixels, np.float64) + 0.5) * zoom - 0.5
-    shown = (np.abs(points) < 30000).all(1)
+    shown = np.abs(points).max(axis=1) < 30000
     for a, b in skeleton.bones:
         if shown[a] and shown[b]:
             side = skeleton.sides[b] if skeleton.sides[a] in ("", skeleton.sides[b]) else ""

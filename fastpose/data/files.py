@@ -1,6 +1,7 @@
 """Depth frames in single files and in folders of frames."""
 
-from functools import lru_cache
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,7 @@ def read_image(path: Path) -> np.ndarray:
 def _map_npy(path: Path) -> np.ndarray:
     """(T, H, W), with nothing read yet."""
     with reading(path, "a NumPy array of numbers"):
-        array = np.lib.format.open_memmap(path, mode="r")
+        array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
     if array.ndim > 2 and array.shape[-1] == 1:
         array = array[..., 0]
     if array.ndim not in (2, 3):
@@ -79,16 +80,23 @@ def read_mat(path: Path, variable: str) -> np.ndarray:
     return contents[variable]
 
 
-@lru_cache(maxsize=1)
-def _mat_depth(path: Path, modified: int) -> np.ndarray:
-    """A MATLAB array can only be inflated whole, so the last one is kept for the pieces that follow."""
-    return np.atleast_3d(read_mat(path, "d_depth")).transpose(2, 0, 1)
+def keeping_last(load: Callable[[Path], np.ndarray]) -> Callable[[Path], np.ndarray]:
+    """For files that can only be decoded whole: each thread keeps its last one for the pieces that follow."""
+    last = threading.local()
+
+    def kept(path: Path) -> np.ndarray:
+        key = path, path.exists() and path.stat().st_mtime_ns
+        if getattr(last, "key", None) != key:
+            last.key, last.array = key, load(path)
+        return last.array
+
+    return kept
 
 
+@keeping_last
 def mat_depth(path: Path) -> np.ndarray:
     """(T, H, W), a view that must not be changed."""
-    with reading(path, "a MATLAB file"):
-        return _mat_depth(path, path.stat().st_mtime_ns)
+    return np.atleast_3d(read_mat(path, "d_depth")).transpose(2, 0, 1)
 
 
 def frames_in_mat(path: Path) -> Frames:

@@ -87,7 +87,7 @@ def _numbers(cells: list[str], names: Iterable[str], place: str) -> Iterator[flo
 
 def read_labels(path: Path, skeleton: Skeleton | None = None) -> Labels:
     """The columns of `skeleton`'s joints, or of all joints in the header. Other columns are ignored."""
-    values, frames, marks = array("f"), [], set()
+    values, frames, marks = array("f"), [], set[str]()
     with reading(path, "CSV in UTF-8"), path.open(encoding="utf-8-sig", newline="") as file:
         above, delimiter, header = _header(path, file)
         skeleton, columns, unit = _joint_columns(path, header, skeleton)

@@ -3,7 +3,6 @@ checked against the real files."""
 
 import re
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from fastpose.data.camera import Camera, is_number
 from fastpose.data.crop import Crop
 from fastpose.data.errors import DataError, reading
-from fastpose.data.files import listing
+from fastpose.data.files import keeping_last, listing
 from fastpose.data.recording import DataSet, Frames, Recording, checked_joints
 from fastpose.data.room import Room
 from fastpose.data.settings import Settings
@@ -35,9 +34,9 @@ def _variable(path: Path, name: str) -> np.ndarray:
         return np.asarray(cdflib.CDF(path).varget(name))
 
 
-@lru_cache(maxsize=1)
-def _ranges(path: Path, modified: int) -> np.ndarray:
-    """(F, H, W). Time is the file's last axis, so a take can only be read whole; the last one is kept."""
+@keeping_last
+def _ranges(path: Path) -> np.ndarray:
+    """(F, H, W). Time is the file's last axis, so a take can only be read whole."""
     ranges = _variable(path, "RangeFrames")
     return np.moveaxis(ranges.reshape(ranges.shape[-3:]), -1, 0)
 
@@ -46,7 +45,7 @@ def frames_in(path: Path) -> Frames:
     cdflib = require("cdflib", "datasets")
     with reading(path, "a CDF file with the variable RangeFrames"):
         count = int(cdflib.CDF(path).varinq("RangeFrames").Dim_Sizes[-1])
-    return Frames(path, count, lambda start, stop: _ranges(path, path.stat().st_mtime_ns)[start:stop].copy())
+    return Frames(path, count, lambda start, stop: _ranges(path)[start:stop].copy())
 
 
 def _world_joints(pose_file: Path, frames: Frames) -> np.ndarray:

@@ -153,7 +153,7 @@ def perform(action: Action, frames: int, fps: float, rng: np.random.Generator, l
             "XZY", -of["leg_lift"] - fold, sign * of["leg_spread"], -sign * of["leg_twist"]
         )
         shin = thigh @ _rotation("X", np.clip(of["knee"] + 1.8 * fold, 0, 140))
-        foot = shin @ _rotation("X", 22 + (15 if lying else -0.7 * crouch))
+        foot = shin @ _rotation("X", np.full(frames, 37) if lying else 22 - 0.7 * crouch)
         limbs = {"shoulder": chest @ (sign, -0.25, 0), "elbow": -arm[..., 1], "wrist": -forearm[..., 1]}
         limbs |= {"hand": -forearm[..., 1], "hip": pelvis @ (sign, -0.3, 0), "knee": -thigh[..., 1]}
         limbs |= {"ankle": -shin[..., 1], "foot": foot[..., 2]}

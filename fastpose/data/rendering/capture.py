@@ -59,7 +59,7 @@ def _kinematics(
     joints: list[tuple[Any, int]], table: np.ndarray
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """(T, 3) for each joint: its position, and the middle of what hangs on it."""
-    columns, positions, rotations = iter(table.T), [], []
+    columns, positions, rotations = iter(table.T), list[np.ndarray](), list[np.ndarray]()
     for joint, parent in joints:
         offset, rotation = np.tile(tuple(joint.Offset), (len(table), 1)), np.eye(3)[None]
         for channel, values in zip(map(str.lower, joint.Channels), columns, strict=False):
@@ -102,7 +102,7 @@ def _landmarks(path: Path, joints: list[tuple[Any, int]], table: np.ndarray) -> 
         )
 
     positions, tips = _kinematics(joints, table)
-    at = {}
+    at: dict[str, np.ndarray] = {}
     for side in SIDES:
         found = {part: find(side, *aliases) for part, aliases in _ALIASES.items()}
         at |= {f"{side}_{part}": positions[index] for part, index in found.items()}

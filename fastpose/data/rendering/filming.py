@@ -40,7 +40,7 @@ class Sensor:
         spots = spots[frame.ravel()[spots] > 0][: rng.poisson(3 * self.holes)]
         halves = np.rint(rng.uniform(0, 0.008, (len(spots), 2)) * (camera.fy, camera.fx)).astype(int)
         for spot, (down, across) in zip(spots.tolist(), halves.tolist(), strict=True):
-            row, column = divmod(spot, frame.shape[1])
+            row, column = divmod(spot, depth.shape[-1])
             frame[max(0, row - down) : row + down + 1, max(0, column - across) : column + across + 1] = 0
         return frame
 

@@ -12,7 +12,7 @@ from fastpose.data.skeleton import KINECT
 
 JOINT = {name: index for index, name in enumerate(KINECT.names)}
 SIDES = {"left": 1, "right": -1}
-_CHAINS = [("pelvis", "spine", "neck", "head")]
+_CHAINS: list[tuple[str, ...]] = [("pelvis", "spine", "neck", "head")]
 _CHAINS += [
     ("neck", *(f"{side}_{part}" for part in ("shoulder", "elbow", "wrist", "hand"))) for side in SIDES
 ]

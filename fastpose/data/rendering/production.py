@@ -1,17 +1,13 @@
 """Rendering a whole data set into a folder."""
 
 import shutil
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 
 from fastpose.data import labels, settings
@@ -26,6 +22,7 @@ from fastpose.data.rendering.filming import Sensor, Studio
 from fastpose.data.rendering.motion import Motion
 from fastpose.data.rendering.scene import Scene
 from fastpose.data.skeleton import KINECT, THESIS, Skeleton
+from fastpose.data.workers import in_threads
 
 CAMERA = Camera(
     256, 212, 182.5, 182.5, 127.5, 105.5
@@ -117,16 +114,21 @@ def _fresh_folder(out: Path, needed: int) -> Iterator[None]:
         raise
 
 
-def _save(folder: Path, frames: Iterable[np.ndarray], shape: tuple[int, int, int], png: bool) -> None:
+def _save(
+    folder: Path, frames: Iterable[np.ndarray], shape: tuple[int, int, int], png: bool
+) -> Iterator[int]:
     if png:
         (folder / "depth").mkdir()
         for at, frame in enumerate(frames):
             Image.fromarray(frame).save(folder / "depth" / f"{at:06}.png", compress_level=1)
+            yield 1
         return
     with (folder / "depth.npy").open("wb") as file:
         header = {"descr": np.dtype(np.uint16).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        file.writelines(frame.data for frame in frames)
+        for frame in frames:
+            file.write(frame.data)
+            yield 1
 
 
 def render(
@@ -149,7 +151,7 @@ def render(
     """Write depth video with exact labels to the new folder `out`, and open it.
 
     `motion` is "builtin", names of built-in actions, or BVH files and folders. `frames` is the total for built-in
-    motion. `progress` is called with the frames done and the total. The same seed gives the same bodies and motion
+    motion. `progress` gets the frames of each finished recording, and the total. The same seed gives the same bodies and motion
     with or without blanket, room or noise.
     """
     if not (is_number(fps) and 1 <= fps <= 240) or seed < 0:
@@ -158,9 +160,9 @@ def render(
     sources = _sources([motion] if isinstance(motion, str | PathLike) else motion, scene, fps, up)
     takes = _cast(sources, subjects, frames, every_body)
     total = sum(take.frames for take in takes)
-    studio, stopped = Studio(scene, camera, sensor, fps), threading.Event()
+    studio = Studio(scene, camera, sensor, fps)
 
-    def shoot(take: _Take) -> int:
+    def shoot(take: _Take) -> Iterator[int]:
         body = Body.random(np.random.default_rng([seed, take.subject]))
         rng = np.random.default_rng([seed, take.subject, *take.name.encode(errors="replace")])
         if isinstance(take.source, Action):
@@ -170,21 +172,13 @@ def render(
         joints = scene.place(body, moving, fps, rng)
         folder = out / f"s{take.subject + 1}" / take.name
         folder.mkdir(parents=True)
-        filmed = takewhile(lambda _: not stopped.is_set(), studio.film(body, joints, rng))
-        _save(folder, filmed, (take.frames, camera.height, camera.width), png)
+        yield from _save(
+            folder, studio.film(body, joints, rng), (take.frames, camera.height, camera.width), png
+        )
         labels.write_labels(folder / labels.FILE_NAME, studio.labels(joints[:, labelled]), skeleton)
-        return take.frames
 
     with _fresh_folder(out, total * camera.height * camera.width * (1 if png else 2)):
-        pool, done = ThreadPoolExecutor(torch.get_num_threads()), 0
-        try:
-            for count in pool.map(shoot, takes):
-                done += count
-                if progress:
-                    progress(done, total)
-        finally:
-            stopped.set()
-            pool.shutdown(cancel_futures=True)
+        in_threads(shoot, takes, (lambda count: progress(count, total)) if progress else None)
         table = {"fps": fps, "joint_unit": "m", "skeleton": skeleton.to_dict()}
         table["camera"] = {**camera.to_dict(), "depth_unit": "mm"}
         if len(names := [f"s{subject + 1}" for subject in sorted({take.subject for take in takes})]) > 1:

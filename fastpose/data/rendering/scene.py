@@ -56,7 +56,11 @@ class Scene:
     def backdrop(self, camera: Camera, furnished: bool = True) -> np.ndarray:
         """(H, W) float32 metres to the room and, if `furnished`, the bed; infinite where there is neither."""
         floor = -BED_HEIGHT if self.bed else 0
-        boxes = [((-6, floor - 1, _WALL), (6, floor, 6)), ((-6, floor, _WALL - 1), (6, 4, _WALL))] * self.room
+        boxes: list[tuple[tuple[float, ...], ...]] = []
+        boxes += [
+            ((-6, floor - 1, _WALL), (6, floor, 6)),
+            ((-6, floor, _WALL - 1), (6, 4, _WALL)),
+        ] * self.room
         boxes += [((-BED_HALF_WIDTH, -0.2, -BED_HALF_LENGTH), (BED_HALF_WIDTH, 0, BED_HALF_LENGTH))] * (
             self.bed and furnished
         )
