@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.nn.utils.rnn import PackedSequence
 
 from fastpose.nn.scan_layer import ScanLayer
@@ -83,12 +84,22 @@ class _Recurrent(ScanLayer, nn.RNNBase):
         lengths: (batch,) integers on any device. Later steps output zeros and leave the state alone.
         reset: booleans laid out like the input without its last axis. A flag starts a segment from a zero state.
         """
-        return interface.run_sequence(
-            self._network_for(input), input, hx, lengths, reset, self.dropout * self.training
-        )
+        return self._run(input, hx, lengths, reset, False)
+
+    def _run(self, input: Sequences, hx: Any, lengths: Lengths | None, reset: Sequences | None, cells: bool) -> Any:
+        dropout = self.dropout if self.training else 0.0
+        if not torch.compiler.is_compiling() and get_eval_frame_callback() is not None:
+            # Dynamo has refused this layer, as it does torch's. It must not compile the pieces one by one.
+            return _run_uncompiled()(self, input, hx, lengths, reset, cells)
+        return interface.run_sequence(self._network_for(input), input, hx, lengths, reset, dropout, cells)
 
     def _explain(self, input: Sequences) -> str:
         return interface.explain(self._network_for(input), input)
+
+
+@cache
+def _run_uncompiled() -> Any:
+    return torch.compiler.disable(_Recurrent._run)  # on demand, since it imports all of Dynamo
 
 
 class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
@@ -119,10 +130,7 @@ class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
         reset: booleans laid out like the input without its last axis. A flag starts a segment from a zero state.
         return_cells: append the last layer's cell state at every step, laid out like the output.
         """
-        dropout = self.dropout * self.training
-        return interface.run_sequence(
-            self._network_for(input), input, hx, lengths, reset, dropout, return_cells
-        )
+        return self._run(input, hx, lengths, reset, return_cells)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ", peephole=True" * self.peephole

@@ -21,7 +21,7 @@ def run(scan: Scan, stack: Stack, dropout: float) -> Outputs:
     h = x.new_zeros(entries, scan.batch, scan.outputs) if h is None else h
     c = x.new_zeros(entries, scan.batch, scan.hidden) if c is None and is_lstm else c
     # cuDNN refuses a backward pass unless it was told of training, which without dropout changes nothing else.
-    train = bool(dropout) or torch.is_grad_enabled()
+    train = bool(dropout) or (not x.is_cpu and (torch.is_grad_enabled() or torch.jit.is_tracing()))
     arguments = (
         (h, c) if is_lstm else h,
         [tensor for direction in weights for tensor in direction if tensor is not None],
