@@ -1,6 +1,5 @@
 // The backward pass. It recomputes each message, and sums gradients as operands, so each is transformed back once.
-#include "cpu/spatial/pass.h"
-#include "cpu/workspace.h"
+#include "cpu/spatial/sweep.h"
 
 namespace fastpose::spatial {
 namespace {
@@ -25,68 +24,27 @@ class Backward : Pass<T, Stored> {
   Backward(const Pass<T, Stored>& pass, int method, const Gradients<Stored>& gradients)
       : Base(pass), method_(method), gradients_(gradients) {}
 
-  void run() {
-    std::tie(samples_, joints_) = this->sides(method_);
-    if (method_ == 0) samples_ = Side::whole(Plane::map, call.batch), joints_ = Side::whole(Plane::prior, call.joints);
-    if (samples_.size() == 0) return;
-    const Index joints = ceil_div(joints_.size(), gradients_.parts), kept = std::min(samples_.size(), joints);
-    samples_kept_ = samples_.size() <= joints;
-    const Index kept_size = this->operand_size(samples_kept_ ? Plane::map : Plane::prior);
-    const Index tiled_size = this->operand_size(samples_kept_ ? Plane::prior : Plane::map);
-    tile_ = kept == 1 ? 1 : this->tile_for(2 * tiled_size);
-
-    const Index tasks = call.sources * gradients_.parts;
-    const Index share = this->scratch_size + 2 * (kept * kept_size + tile_ * tiled_size);
-    const int threads = std::min<Index>(call.threads, tasks);
-    const Workspace shares(threads * share * sizeof(V));
-    std::vector<Slot> slots(threads * (kept + tile_));
-    for (int thread = 0; thread < threads; ++thread) {
-      V* next = shares.as<V>() + thread * share + this->scratch_size;
-      for (Index i = 0; i < kept + tile_; ++i) {
-        const Index size = i < tile_ ? tiled_size : kept_size;
-        Slot& slot = slots[thread * (kept + tile_) + i];
-        slot.operand = next, slot.gradient = next + size;
-        next += 2 * size;
-      }
-    }
+  void run() const {
+    const Work work = this->work_of(method_, method_ == 0);
+    const Index samples = work.samples.size(), joints = work.joints.size(), parts = gradients_.parts;
+    if (samples == 0) return;
+    const Index tasks = call.sources * parts, threads = std::min<Index>(call.threads, tasks);
+    Sweep<T> sweep(*this, threads, samples, ceil_div(joints, parts), true);
     for_each_task(threads, tasks, [&](int thread, Index task) {
-      run_task(task / gradients_.parts, task % gradients_.parts, shares.as<V>() + thread * share,
-               &slots[thread * (kept + tile_)]);
+      const Index source = task / parts, part = task % parts;
+      V* scratch = sweep.scratch(thread);
+      sweep.run(
+          thread, work, {0, samples}, Span::part(joints, part, parts),
+          [&](Slot<T>& map, Slot<T>& prior, Index) { differentiate(scratch, source, map, prior); },
+          [&](const Slot<T>& slot) { close(scratch, source, part, slot); });
     });
   }
 
  private:
-  // A map or prior of the current source. It is `fresh`, and has no operand yet, until a message uses it.
-  struct alignas(64) Slot {
-    V *operand, *gradient;
-    Plane plane;
-    Index member;
-    bool fresh;
-    double dbias;
-  };
-
-  void run_task(Index source, Index part, V* scratch, Slot* slots) const {
-    const Span samples{0, samples_.size()}, joints = Span::part(joints_.size(), part, gradients_.parts);
-    const Span kept = samples_kept_ ? samples : joints, tiled = samples_kept_ ? joints : samples;
-    const auto open = [](Slot* slot, const Side& side, Span span) {
-      for (Index i = span.begin; i < span.end; ++i, ++slot)
-        slot->plane = side.plane, slot->member = side.members[i], slot->fresh = true, slot->dbias = 0;
-      return slot;
-    };
-    Slot *const kept_begin = slots + tile_, *const kept_end = open(kept_begin, samples_kept_ ? samples_ : joints_, kept);
-    for (Index begin = tiled.begin; begin < tiled.end; begin += tile_) {
-      Slot* const tile_end = open(slots, samples_kept_ ? joints_ : samples_, {begin, std::min(begin + tile_, tiled.end)});
-      for (Slot* a = kept_begin; a < kept_end; ++a)
-        for (Slot* b = slots; b < tile_end; ++b) differentiate(scratch, source, samples_kept_ ? *a : *b, samples_kept_ ? *b : *a);
-      for (Slot* b = slots; b < tile_end; ++b) close(scratch, source, part, *b);
-    }
-    for (Slot* a = kept_begin; a < kept_end; ++a) close(scratch, source, part, *a);
-  }
-
-  void differentiate(V* scratch, Index source, Slot& map, Slot& prior) const {
+  void differentiate(V* scratch, Index source, Slot<T>& map, Slot<T>& prior) const {
     if (this->method_of(map.member, prior.member) != method_) return;
-    for (const Slot* slot : {&map, &prior})
-      if (slot->fresh) this->make_operand(scratch, slot->plane, slot->member, source, call.sources, slot->operand);
+    for (const Slot<T>* slot : {&map, &prior})
+      if (slot->fresh) this->make_operand(scratch, slot->plane, slot->member, source, slot->step, slot->operand);
 
     V *column = scratch, *work = scratch + this->column_size;
     const auto [bias, slope] = this->background(prior.member, source);
@@ -114,7 +72,7 @@ class Backward : Pass<T, Stored> {
   }
 
   // Takes a slot's gradient back through the clamp or the softplus, and into its tensor.
-  void close(V* scratch, Index source, Index part, const Slot& slot) const {
+  void close(V* scratch, Index source, Index part, const Slot<T>& slot) const {
     const bool adding = method_ > 0, is_map = slot.plane == Plane::map;
     const Index index = slot.member * call.sources + source;
     if (!is_map && gradients_.bias) gradients_.bias[index] = slot.dbias + (adding ? gradients_.bias[index] : 0);
@@ -159,9 +117,6 @@ class Backward : Pass<T, Stored> {
 
   const int method_;
   const Gradients<Stored> gradients_;
-  Side samples_, joints_;
-  bool samples_kept_;
-  Index tile_;
 };
 
 // The split of the joints that ends soonest. A part costs about one joint more, for transforming the maps again.

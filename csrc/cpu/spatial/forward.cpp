@@ -1,142 +1,142 @@
 // Multiply, inverse transform, bias, log and sum, with no message leaving the cache.
-#include <limits>
-
-#include "cpu/spatial/pass.h"
-#include "cpu/workspace.h"
+//
+// The sum of logs is the log of a product. Each factor is scaled by a power of two that centres its range on 1,
+// and the log is taken early only if the product could otherwise leave the floating-point range.
+#include "cpu/spatial/sweep.h"
 
 namespace fastpose::spatial {
 namespace {
 
-// The operands of a side's members, as [member][source].
-template <class T, class Stored>
-void make_operands(const Pass<T, Stored>& pass, const Side& side, Vector<T>* operands) {
-  const Index sources = pass.call.sources, tasks = side.size() * sources;
-  const int threads = std::min<Index>(pass.call.threads, tasks);
-  const Workspace scratch(threads * pass.scratch_size * vector_bytes);
-  for_each_task(threads, tasks, [&](int thread, Index task) {
-    pass.make_operand(scratch.as<Vector<T>>() + thread * pass.scratch_size, side.plane, side.members[task / sources],
-                      task % sources, threads, operands + task * pass.operand_size(side.plane));
-  });
+// A task is a block of samples by joints, through all the sources.
+struct Blocks {
+  Index sample_parts, joint_parts;
+};
+
+// The blocks that end soonest. Every block makes its own operands, at these costs relative to a message.
+Blocks choose_blocks(Index samples, Index joints, Index most_cells, int threads, bool frozen) {
+  const double map_cost = 0.8, prior_cost = frozen ? 0.6 : 1.7;
+  Blocks best{samples, joints};
+  double soonest = INFINITY;
+  for (Index joint_parts = 1; joint_parts <= joints; ++joint_parts) {
+    const Index width = ceil_div(joints, joint_parts);
+    if (width > most_cells) continue;
+    const Index fewest_rounds = ceil_div(joint_parts * ceil_div(samples, most_cells / width), threads);
+    for (const Index rounds : {fewest_rounds, fewest_rounds + 1}) {
+      const Index sample_parts = std::min(samples, rounds * threads / joint_parts);
+      const Index height = ceil_div(samples, sample_parts);
+      const double time =
+          ceil_div(sample_parts * joint_parts, threads) * (height * width + height * map_cost + width * prior_cost);
+      if (time < soonest) soonest = time, best = {sample_parts, joint_parts};
+    }
+  }
+  return best;
 }
 
 template <class T, class Stored>
 class Forward : Pass<T, Stored> {
   using Base = Pass<T, Stored>;
   using V = Vector<T>;
+  using Limits = std::numeric_limits<T>;
   using Base::call, Base::convolver, Base::height, Base::n, Base::settings, Base::strips, Base::width;
 
  public:
-  Forward(const Pass<T, Stored>& pass, int method, const V* spectra, Stored* out)
-      : Base(pass), method_(method), spectra_(spectra), out_(out) {}
+  Forward(const Pass<T, Stored>& pass, int method, Address spectra, Address out)
+      : Base(pass), method_(method), spectra_(reinterpret_cast<const V*>(spectra)), out_(reinterpret_cast<Stored*>(out)) {}
 
   // Returns whether any result was left to the next method.
   bool run() {
-    std::tie(kept_, tiled_) = this->sides(method_);
-    if (kept_.size() > tiled_.size()) std::swap(kept_, tiled_);
-    const Index kept_size = this->operand_size(kept_.plane), tiled_size = this->operand_size(tiled_.plane);
-    const Workspace operands(is_frozen(kept_) ? 0 : kept_.size() * call.sources * kept_size * sizeof(V));
-    if (!is_frozen(kept_)) make_operands(*this, kept_, operands.as<V>());
+    const Work work = this->work_of(method_);
+    const Index samples = work.samples.size(), joints = work.joints.size(), plane = strips * height;
+    const Index most_cells = std::max<Index>(products_bytes / (plane * vector_bytes), 32);
+    const Blocks blocks = choose_blocks(samples, joints, most_cells, call.threads, spectra_);
+    const Index rows = ceil_div(samples, blocks.sample_parts), columns = ceil_div(joints, blocks.joint_parts);
+    const Index tasks = blocks.sample_parts * blocks.joint_parts, threads = std::min<Index>(call.threads, tasks);
 
-    // Tiles come in whole rounds of the threads. Only if threads outnumber them is the kept side split too.
-    const Index widest = kept_.size() == 1 ? 1 : this->tile_for(tiled_size);
-    const Index tiles = std::min(tiled_.size(), round_up(ceil_div(tiled_.size(), widest), call.threads));
-    const Index parts = std::clamp<Index>(call.threads / tiles, 1, kept_.size());
-    const Index tile = ceil_div(tiled_.size(), tiles), cells = tile * ceil_div(kept_.size(), parts);
-    const Index share = this->scratch_size + tile * tiled_size + cells * (1 + 2 * strips * height);
-    const int threads = std::min<Index>(call.threads, tiles * parts);
-    const Workspace shares(threads * share * sizeof(V));
-    for_each_task(threads, tiles * parts, [&](int thread, Index task) {
-      V* scratch = shares.as<V>() + thread * share;
-      V* slots = scratch + this->scratch_size;
-      run_block(Span::part(kept_.size(), task % parts, parts), Span::part(tiled_.size(), task / parts, tiles),
-                operands.as<V>(), scratch, slots, slots + tile * tiled_size);
+    Sweep<T> sweep(*this, threads, rows, columns, false);
+    std::vector<Cell> cells(threads * rows * columns);
+    const Workspace products(cells.size() * plane * vector_bytes);
+    for_each_task(threads, tasks, [&](int thread, Index task) {
+      const Span some_samples = Span::part(samples, task / blocks.joint_parts, blocks.sample_parts);
+      const Span some_joints = Span::part(joints, task % blocks.joint_parts, blocks.joint_parts);
+      for (Index source = 0; source < call.sources; ++source) {
+        const auto meet = [&](Slot<T>& map, Slot<T>& prior, Index cell) {
+          cell += thread * rows * columns;
+          add_message(sweep.scratch(thread), source, map, prior, cells[cell], products.as<V>() + cell * plane);
+        };
+        sweep.run(thread, work, some_samples, some_joints, meet, [](const Slot<T>&) {});
+      }
     });
     return deferred_;
   }
 
  private:
-  // One (sample, joint) under construction: a header in one vector, then the product of its messages so far.
-  struct alignas(V) Cell {
+  static constexpr Index products_bytes = 8 << 20;  // of one thread
+  // No input is NaN and nothing overflows while a message stays below this.
+  static constexpr double largest_message = sizeof(T) == 4 ? 1e25 : 1e290;
+
+  // One (sample, joint) under construction.
+  struct alignas(64) Cell {
+    bool live;     // this method is to compute it
+    bool started;  // `out` holds the log of earlier factors
+    int spread;    // the product lies within 2^spread of 1 either way; 0 if it has no factor
+    int shift;     // the true product is 2^shift times as large
     double error;
-    bool live;
-    Product<T>* product() { return reinterpret_cast<Product<T>*>(this + 1); }
   };
-  static_assert(sizeof(Cell) == sizeof(V));
 
-  bool is_frozen(const Side& side) const { return spectra_ && side.plane == Plane::prior; }
-
-  const V* frozen(Index joint, Index source) const {
-    return spectra_ + (joint * call.sources + source) * this->operand_size(Plane::prior);
+  const V* operand(V* scratch, Index source, Slot<T>& slot) const {
+    if (spectra_ && slot.plane == Plane::prior)
+      return spectra_ + (slot.member * call.sources + source) * this->operand_size(Plane::prior);
+    if (slot.fresh) this->make_operand(scratch, slot.plane, slot.member, source, slot.step, slot.operand);
+    slot.fresh = false;
+    return slot.operand;
   }
 
-  void run_block(Span kept, Span tiled, const V* operands, V* scratch, V* slots, V* cells) {
-    const Index kept_size = this->operand_size(kept_.plane), tiled_size = this->operand_size(tiled_.plane);
-    const bool samples_kept = kept_.plane == Plane::map;
-    for (Index source = 0; source < call.sources; ++source) {
-      const V* tile[Base::widest_tile] = {};
-      V* next_cell = cells;
-      for (Index k = kept.begin; k < kept.end; ++k)
-        for (Index t = tiled.begin; t < tiled.end; ++t, next_cell += 1 + 2 * strips * height) {
-          const Index one = kept_.members[k], other = tiled_.members[t];
-          const Index sample = samples_kept ? one : other, joint = samples_kept ? other : one;
-          Cell& cell = *reinterpret_cast<Cell*>(next_cell);
-          if (source == 0) cell = {0, this->method_of(sample, joint) == method_};
-          if (!cell.live) continue;
+  void add_message(V* scratch, Index source, Slot<T>& sample, Slot<T>& joint, Cell& cell, V* product) {
+    std::uint8_t& method = this->method_of(sample.member, joint.member);
+    if (source == 0) cell = {method == method_, false, 0, 0, 0};
+    if (!cell.live) return;
+    const V *map = operand(scratch, source, sample), *prior = operand(scratch, source, joint);
+    Stored* out = out_ + (sample.member * call.joints + joint.member) * height * width;
+    const auto defer = [&] { cell.live = false, deferred_ = true, ++method; };
 
-          const V* a = is_frozen(kept_) ? frozen(one, source) : operands + (k * call.sources + source) * kept_size;
-          const V*& b = tile[t - tiled.begin];
-          if (is_frozen(tiled_)) b = frozen(other, source);
-          if (!b) {
-            V* slot = slots + (t - tiled.begin) * tiled_size;
-            const Index step = t + 1 < tiled.end ? call.sources : 1 - (t - tiled.begin) * call.sources;
-            this->make_operand(scratch, tiled_.plane, other, source, step, slot);
-            b = slot;
-          }
-          add_message(scratch, samples_kept ? a : b, samples_kept ? b : a, sample, joint, source, cell);
-        }
-    }
-  }
-
-  void add_message(V* scratch, const V* map, const V* prior, Index sample, Index joint, Index source, Cell& cell) {
-    const T bias = this->background(joint, source).first;
-    const double norms = double(map[0][0]) * prior[0][0];
-    Stored* out = out_ + (sample * call.joints + joint) * height * width;
-    const auto defer = [&] {
-      cell.live = false, deferred_ = true;
-      ++this->method_of(sample, joint);
-    };
-
-    // No message exceeds the product of the norms, so below this nothing overflows, and no input was NaN.
-    if (!(norms + bias < (sizeof(T) == 4 ? 1e25 : 1e290))) {
+    // No message exceeds the product of the norms.
+    const double bias = this->background(joint.member, source).first, norms = double(map[0][0]) * prior[0][0];
+    if (!(norms + bias < largest_message)) {
       if (sizeof(T) == 4) return defer();
       std::fill_n(out, height * width, std::numeric_limits<Stored>::quiet_NaN());
       cell.live = false;
       return;
     }
-    const auto [least, peak] = multiply_in(scratch, map + 1, prior + 1, bias, source == 0, cell.product());
+    const int low = std::ilogb(bias), high = std::ilogb(norms + bias);
+    const int shift = (low + high) / 2, spread = (high - low) / 2 + 2;
+    if (cell.spread + spread > -Limits::min_exponent) take_log(cell, product, out);
+    convolver.convolve(scratch + this->column_size, map + 1, prior + 1);
+    const auto [least, peak] = multiply_in(scratch, bias, std::ldexp(T(1), -shift), cell.spread == 0, product);
+    cell.spread += spread, cell.shift += shift;
+
     if (convolver.spreads_error()) {
       const Accuracy& accuracy = settings.accuracy;
       const double scale = std::min(accuracy.norm_factor * norms, accuracy.peak_factor * peak);
-      cell.error += std::numeric_limits<T>::epsilon() / 2 * scale / (std::max<T>(least, 0) + bias);
+      cell.error += Limits::epsilon() / 2 * scale / (std::max<T>(least, 0) + bias);
       if (!(cell.error <= accuracy.tolerance)) return defer();
     }
-    if (source == call.sources - 1) take_log(cell.product(), out);
+    if (source == call.sources - 1) take_log(cell, product, out);
   }
 
-  // Multiplies the product by message + bias. Returns the least value of the message, and its greatest magnitude.
-  std::pair<T, T> multiply_in(V* scratch, const V* map, const V* prior, T bias, bool first, Product<T>* product) const {
+  // Multiplies the product by scale * (message + bias). Returns the message's least value and greatest magnitude.
+  std::pair<T, T> multiply_in(V* scratch, T bias, T scale, bool first, V* product) const {
     V *column = scratch, *work = scratch + this->column_size;
     const Index rows = height;
-    const V floor = splat(bias), infinity = splat(std::numeric_limits<T>::infinity());
-    V lows = infinity, highs = -infinity;
-    convolver.convolve(work, map, prior);
+    const V floor = splat(bias * scale);
+    V lows = splat(Limits::infinity()), highs = -lows;
     for (Index strip = 0; strip < strips; ++strip, product += rows) {
       convolver.read(work, Plane::message, strip, column);
       V low = lows, high = highs;
       for (Index row = 0; row < rows; ++row) {
-        const V message = column[row], factor = maximum(floor, message + floor);
+        prefetch(product + rows + row);
+        const V message = column[row], factor = maximum(floor, message * scale + floor);
         low = minimum(low, message), high = maximum(high, message);
-        product[row] = first ? Product<T>::of(factor) : product[row].times(factor);
+        product[row] = first ? factor : product[row] * factor;
       }
       const auto inside = this->first_lanes(this->lanes_in(strip, width));
       lows = inside ? low : lows, highs = inside ? high : highs;
@@ -146,17 +146,22 @@ class Forward : Pass<T, Stored> {
     return {least, std::max(peak, -least)};
   }
 
-  void take_log(const Product<T>* product, Stored* out) const {
+  // Moves the product into `out`.
+  void take_log(Cell& cell, const V* product, Stored* out) const {
+    const Cell old = cell;
     for (Index row = 0; row < height; ++row)
-      for (Index strip = 0; strip < strips; ++strip)
-        this->put(out + row * width + strip * n, product[strip * height + row].log(call.sources),
-                  this->lanes_in(strip, width));
+      for (Index strip = 0; strip < strips; ++strip) {
+        Stored* to = out + row * width + strip * n;
+        const int count = this->lanes_in(strip, width);
+        const V log = shifted_log(product[strip * height + row], old.shift);
+        this->put(to, old.started ? log + this->fetch(to, count) : log, count);
+      }
+    cell.started = true, cell.spread = cell.shift = 0;
   }
 
   const int method_;
   const V* const spectra_;
   Stored* const out_;
-  Side kept_, tiled_;
   std::atomic<bool> deferred_{false};
 };
 
@@ -172,10 +177,15 @@ Index Model::spectrum_bytes() const {
 
 void Model::transform_priors(const Call& call, Address spectra) const {
   advise_huge_pages(spectra, call.joints * call.sources * spectrum_bytes());
-  const Side joints = Side::whole(Plane::prior, call.joints);
   with_method(0, [&](const auto& convolver, auto stored) {
     const Pass pass(settings_, convolver, call, stored);
-    make_operands(pass, joints, reinterpret_cast<typename decltype(pass)::V*>(spectra));
+    using V = typename decltype(pass)::V;
+    const Workspace scratch(call.threads * pass.scratch_size * vector_bytes);
+    for_each_task(call.threads, call.joints, [&](int thread, Index joint) {
+      for (Index source = 0; source < call.sources; ++source)
+        pass.make_operand(scratch.as<V>() + thread * pass.scratch_size, Plane::prior, joint, source, 1,
+                          reinterpret_cast<V*>(spectra) + (joint * call.sources + source) * pass.operand_size(Plane::prior));
+    });
   });
 }
 
@@ -185,9 +195,7 @@ void Model::forward(const Call& call, Address spectra, Address out) const {
   bool pending = true;
   for (int method = 0; pending; ++method)
     with_method(method, [&](const auto& convolver, auto stored) {
-      const Pass pass(settings_, convolver, call, stored);
-      const auto* priors = reinterpret_cast<const typename decltype(pass)::V*>(method == 0 ? spectra : 0);
-      pending = Forward(pass, method, priors, reinterpret_cast<decltype(stored)*>(out)).run();
+      pending = Forward(Pass(settings_, convolver, call, stored), method, method == 0 ? spectra : 0, out).run();
     });
 }
 

@@ -1,4 +1,4 @@
-// Softplus, and a sum of logs that takes only one.
+// Logarithms on SIMD vectors.
 #pragma once
 
 #include "cpu/activations.h"
@@ -31,31 +31,16 @@ FASTPOSE_MATH V log1p_of_small(V x) {
   return series * x;
 }
 
-// A product of positive normal numbers that cannot overflow, since it counts its powers of two apart.
-template <class T>
-struct Product {
-  static constexpr int digits = sizeof(T) == 4 ? 23 : 52, exponent_bias = sizeof(T) == 4 ? 127 : 1023;
+// log(x * 2^shift), for x positive and normal.
+template <class V>
+FASTPOSE_MATH V shifted_log(V x, int shift) {
+  using T = Scalar<V>;
   using Word = Scalar<Bits<T>>;
-
-  Vector<T> mantissa;  // in [1, 2)
-  Bits<T> exponents;   // the sum of the biased ones
-
-  static FASTPOSE_MATH Product of(Vector<T> value) {
-    const auto bits = (Bits<T>)value;
-    using Unsigned = Vector<std::make_unsigned_t<Word>>;
-    return {(Vector<T>)((bits & ((Word(1) << digits) - 1)) | Word(exponent_bias) << digits),
-            (Bits<T>)((Unsigned)bits >> digits)};
-  }
-
-  FASTPOSE_MATH Product times(Vector<T> factor) const {
-    const Product part = of(mantissa * factor);
-    return {part.mantissa, exponents + part.exponents};
-  }
-
-  FASTPOSE_MATH Vector<T> log(Index factors) const {
-    const auto power = __builtin_convertvector(exponents - Word(factors * exponent_bias), Vector<T>);
-    return power * T(0.6931471805599453) + log1p_of_fraction(mantissa - 1);
-  }
-};
+  constexpr int digits = sizeof(T) == 4 ? 23 : 52, bias = sizeof(T) == 4 ? 127 : 1023;
+  const auto bits = (Bits<T>)x;
+  const V mantissa = (V)((bits & ((Word(1) << digits) - 1)) | Word(bias) << digits);
+  const V power = __builtin_convertvector((bits >> digits) + (shift - bias), V);
+  return power * T(0.6931471805599453) + log1p_of_fraction(mantissa - 1);
+}
 
 }  // namespace fastpose::spatial

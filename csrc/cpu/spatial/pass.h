@@ -3,54 +3,26 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <tuple>
+#include <limits>
 
 #include "cpu/spatial/logarithm.h"
 #include "cpu/spatial/model.h"
-#include "cpu/threads.h"
 
 namespace fastpose::spatial {
 
-// Samples meet joints in a table. Each pass keeps the operands of the shorter side, and takes those of the other
-// a tile at a time. So memory stops growing with the batch, and with one sample no prior leaves the cache.
-struct Side {
-  Plane plane;                 // map for samples, prior for joints
-  std::vector<Index> members;  // those with work for this method
-
-  Index size() const { return members.size(); }
-
-  static Side whole(Plane plane, Index size) {
-    Side side{plane, std::vector<Index>(size)};
-    std::iota(side.members.begin(), side.members.end(), 0);
-    return side;
-  }
-};
-
-struct Span {
-  Index begin, end;
-
-  static Span part(Index size, Index part, Index parts) { return {size * part / parts, size * (part + 1) / parts}; }
+// The samples and the joints that a method has to visit.
+struct Work {
+  std::vector<Index> samples, joints;
 };
 
 // Into the second-level cache. Strips cross rows, a pattern that the hardware's prefetcher catches too late.
 FASTPOSE_MATH void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-// Calls work(thread, task) for every task, each on whichever thread is free.
-template <class Work>
-void for_each_task(int threads, Index tasks, const Work& work) {
-  std::atomic<Index> next{0};
-  parallel(std::min<Index>(threads, tasks), [&](int thread, int) {
-    [[maybe_unused]] const FlushSubnormals flush;
-    for (Index task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) work(thread, task);
-  });
-}
-
 template <class T, class Stored>
 class Pass {
  public:
   using V = Vector<T>;
-  static constexpr int n = lanes<T>, widest_tile = 4;
+  static constexpr int n = lanes<T>;
 
   Pass(const Settings& settings, const Convolver<T>& convolver, const Call& call, Stored)
       : settings(settings),
@@ -64,9 +36,6 @@ class Pass {
 
   // An operand is its plane's Euclidean norm in one vector, then the convolver's data.
   Index operand_size(Plane plane) const { return 1 + convolver.operand_size(plane); }
-
-  // How many operands of this size to work on together, so that they stay in the second-level cache.
-  static Index tile_for(Index vectors) { return std::clamp<Index>((400 << 10) / (vectors * sizeof(V)), 1, widest_tile); }
 
   // Where a map or the used part of a prior lies in its tensor, or in its gradient's.
   struct Region {
@@ -123,7 +92,8 @@ class Pass {
       convolver.write(scratch + column_size, plane, strip, column);
     }
     convolver.save(scratch + column_size, plane, operand + 1);
-    operand[0] = splat(std::sqrt(sum_of_lanes(squares)));
+    // Squares may have underflowed, and the norm must not come out too small.
+    operand[0] = splat(std::sqrt(sum_of_lanes(squares) + area.rows * area.columns * std::numeric_limits<T>::min()));
   }
 
   // softplus(bias) and its derivative.
@@ -138,19 +108,19 @@ class Pass {
     return reinterpret_cast<std::uint8_t*>(call.methods)[sample * call.joints + joint];
   }
 
-  // The samples and the joints that have work for this method.
-  std::pair<Side, Side> sides(int method) const {
-    Side samples{Plane::map, {}}, joints{Plane::prior, {}};
+  // Those that have a cell with this method or, if `or_later`, with one after it.
+  Work work_of(int method, bool or_later = false) const {
+    Work work;
     std::vector<bool> seen(call.joints);
     for (Index sample = 0; sample < call.batch; ++sample) {
       bool any = false;
       for (Index joint = 0; joint < call.joints; ++joint)
-        if (method_of(sample, joint) == method) any = seen[joint] = true;
-      if (any) samples.members.push_back(sample);
+        if (or_later ? method_of(sample, joint) >= method : method_of(sample, joint) == method) any = seen[joint] = true;
+      if (any) work.samples.push_back(sample);
     }
     for (Index joint = 0; joint < call.joints; ++joint)
-      if (seen[joint]) joints.members.push_back(joint);
-    return {std::move(samples), std::move(joints)};
+      if (seen[joint]) work.joints.push_back(joint);
+    return work;
   }
 
   static int lanes_in(Index strip, Index columns) { return std::min<Index>(n, columns - strip * n); }
