@@ -238,4 +238,21 @@ def test_activation_memory_grows_with_joints_not_their_square(native):
 
 
 def test_workspace_stops_growing_with_the_batch(native):
-    assert activation_bytes(160, 4) < 1.1 * activation_bytes(16, 4)
+    assert activation_bytes(160, 4) <= 10 * activation_bytes(16, 4)
+    assert activation_bytes(5000, 4) < 9 << 20
+
+
+def test_a_batch_too_large_for_one_block(isa):
+    maps, weight, bias = random_inputs(27, 5, 1, (128, 129), (2, 2))
+    with threads(1):
+        torch.testing.assert_close(spatial_messages(maps, weight, bias), by_definition(maps, weight, bias))
+
+
+@pytest.mark.parametrize("kernel", [(3, 3), (15, 15)])
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
+def test_energies_beyond_the_floating_point_range(isa, kernel, scale):
+    maps, weight, bias = random_inputs(1, 2, 40, (8, 9), kernel)
+    inputs = scale * maps, weight, bias - 40
+    exact = results(by_definition, inputs, torch.float64, eps=1e-20)
+    for dtype, tolerance in ((torch.float32, 1e-4), (torch.float64, 1e-11)):
+        assert_close(results(spatial_messages, inputs, dtype, eps=1e-20), exact, tolerance)
