@@ -39,5 +39,5 @@ setup(
     packages=[*find_packages(include=["fastpose*"]), "fastpose.csrc.cuda", "fastpose.csrc.math"],
     package_dir={"fastpose.csrc.cuda": "csrc/cuda", "fastpose.csrc.math": "csrc/math"},
     package_data={"fastpose": ["py.typed"], "fastpose.csrc.cuda": ["**/*"], "fastpose.csrc.math": ["*.h"]},
-    ext_modules=[extension(isa) for isa in os.environ.get("FASTPOSE_ISAS", ",".join(ISAS)).split(",")],
+    ext_modules=[extension(isa) for isa in os.environ.get("FASTPOSE_ISAS", ",".join(ISAS)).split(",") if isa],
 )

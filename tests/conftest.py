@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 import fastpose
 from fastpose.runtime import cpu
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report to its makers.
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

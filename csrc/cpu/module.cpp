@@ -8,6 +8,7 @@
 #include "cpu/dense/dense.h"
 #include "cpu/depth/crop.h"
 #include "cpu/depth/render.h"
+#include "cpu/fma_loop.h"
 #include "cpu/recurrent/scan.h"
 #include "cpu/spatial/model.h"
 #include "cpu/workspace.h"
@@ -99,6 +100,7 @@ PYBIND11_MODULE(FASTPOSE_MODULE, module) {
   bind_recurrent(module);
   bind_conv_pool(module.def_submodule("conv_pool"));
   module.def("has_bfloat16_products", has_bfloat16_products);
+  module.def("fma_loop", fma_loop, WithoutGil());
   module.def("locate_person", locate_person, WithoutGil());
   module.def("dense_multiply", dense::multiply, WithoutGil());
   module.def("dense_multiply_nonzeros", dense::multiply_nonzeros, WithoutGil());

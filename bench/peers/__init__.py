@@ -1,0 +1,1 @@
+"""What fastpose is timed against."""
