@@ -114,7 +114,8 @@ def _case(table: dict[str, Any]) -> Case:
         key: _checked(key, value, known[key].type, 0 if known[key].default == 0 else 1)
         for key, value in table.items()
     }
-    case = family(**values | {"layer": layer})
+    values["layer"] = layer
+    case = family(**values)
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", case.device):
         raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {case.device!r}')
     if "mode" in table and case.mode not in case.MODES:

@@ -71,7 +71,7 @@ class Session:
 
     def start(self, name: str, *command: str | Path, **environment: str) -> Stage:
         stage = Stage(command, self.scratch / f"{name}.log", environment)
-        self.cleanup.callback(lambda: stage.process.poll() is None and stage.kill())
+        self.cleanup.callback(stage.kill)
         return stage
 
     def check(self, parts: set[str], deadline: float) -> None:
@@ -115,12 +115,12 @@ class Session:
 
     def measure(self, runs: dict[str, list[str]]) -> None:
         for index, (name, options) in enumerate(runs.items()):
-            # A run may take twice its share of what is left, since the early ones compile kernels for the others.
-            deadline = min(
-                self.deadline, monotonic() + 2 * (self.deadline - monotonic()) / (len(runs) - index + 0.5)
-            )
-            if index == len(runs) - 1:
-                deadline = self.deadline
+            # The early runs may take more than their share, since they compile kernels for the others.
+            now = monotonic()
+            deadline = now + (self.deadline - now) * 2 / (len(runs) - index + 1)
+            if now >= self.deadline:
+                self.record(name, {"outcome": "not started: no time was left"})
+                continue
             part = self.scratch / f"{name}.json"
             command = (
                 *PYTEST,

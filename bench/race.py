@@ -18,8 +18,9 @@ from torch import Tensor
 from bench import memory
 from bench.case import Case, Contender, Runner, UnavailableError
 
-# A contender sits out the later rounds once it has had (this many, and taken this many seconds).
-_ENOUGH = ((3, 1.0), (1, 10.0))
+# A slow contender sits out the later rounds once it has had (this many, and this many times its allowance).
+_ENOUGH = ((3, 4), (1, 40))
+_LEAST_ALLOWANCE = 0.25
 
 
 @dataclass
@@ -62,12 +63,15 @@ def race(case: Case, contenders: Sequence[Contender], rounds: int, seconds: floa
                 result.first_call, result.kernel = perf_counter() - start, runner.kernel
                 if contender.role != "baseline":
                     check(found, expected, case.tolerance())
+        allowances = dict.fromkeys(runners, 0.0)
         for done in range(rounds):
-            names = list(runners)
-            for name in reversed(names) if done % 2 else names:
+            for name in list(runners)[:: -1 if done % 2 else 1]:
+                if any(done >= least and allowances[name] > most for least, most in _ENOUGH):
+                    continue
                 with attempt(name) as result:
-                    if not any(done >= least and sum(result.samples) > spent for least, spent in _ENOUGH):
-                        result.samples.append(_turn(runners[name], seconds / rounds, synchronise))
+                    start = perf_counter()
+                    result.samples.append(_turn(runners[name], seconds / rounds, synchronise))
+                    allowances[name] += (perf_counter() - start) / max(seconds, _LEAST_ALLOWANCE)
         for name in list(runners) if rounds else ():
             with attempt(name) as result:
                 result.peak_bytes = memory.peak_bytes(case, runners[name])

@@ -19,7 +19,7 @@ class Stage:
     """A command that starts at once in the checkout, with its output in `log`."""
 
     def __init__(self, command: Sequence[str | Path], log: Path, environment: Mapping[str, str] = {}) -> None:
-        self.start = monotonic()
+        self.start, self.ended = monotonic(), False
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 command,
@@ -46,6 +46,8 @@ class Stage:
 
     def kill(self) -> None:
         """Ends the command and its children, which would hold the GPU."""
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        if not self.ended:  # Afterwards the number may be another process's.
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.ended = True
         self.process.wait()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,12 +34,12 @@ def _library(name: str) -> ModuleType:
 
 def _export(model: nn.Module, input: Tensor) -> tuple[bytes, Tensor]:
     _library("onnx")
-    file = io.BytesIO()
+    file: Any = io.BytesIO()
     # The TorchScript exporter takes milliseconds, and writes the LSTM, GRU and RNN nodes that both run times fuse.
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model.eval(), (input,), file, input_names=["input"], output_names=["output"], dynamo=False
-        )  # type: ignore[arg-type]
+        )
     return file.getvalue(), input
 
 

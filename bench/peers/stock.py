@@ -28,12 +28,9 @@ class _Recurrent(nn.Module):
 
 
 def _stage(ours: fastpose.nn.ConvReluPool) -> nn.Module:
+    channels, inputs, rows, columns = ours.weight.shape
     convolution = nn.Conv2d(
-        ours.in_channels,
-        ours.out_channels,
-        ours.weight.shape[2:],
-        padding=ours.padding,
-        bias=ours.bias is not None,  # type: ignore[arg-type]
+        inputs, channels, (rows, columns), padding=ours.padding, bias=ours.bias is not None
     )
     convolution.load_state_dict(ours.state_dict())
     # ReLU commutes with the maximum, and after it has a quarter of the elements to visit.

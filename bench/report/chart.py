@@ -3,6 +3,7 @@
 import io
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -15,7 +16,7 @@ from bench.report.results import Match, Run, grouped, matches, series, speedups
 HEADLINE_SETS = "grid", "spatial"
 MAX_CASES = 30
 _COLOURS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#000000"
-_STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "fastpose", "text.parse_math": False}
+_STYLE: Any = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "fastpose", "text.parse_math": False}
 
 
 def draw(run: Run, format: str = "svg") -> bytes | None:
