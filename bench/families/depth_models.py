@@ -7,7 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from bench.case import OURS, Case, Contender, Runner, peer
+import fastpose
+from bench.case import FROZEN, OURS, Case, Contender, Runner, peer
 from bench.peers import runtimes, stock
 from fastpose.models.cnn import CROP_SHAPE
 from fastpose.models.depth import Architecture, DepthNetwork
@@ -45,8 +46,11 @@ class DepthModel(Case):
     def entrants(self) -> Iterator[Contender]:
         yield Contender(OURS, lambda: self._run(ours=True))
         yield peer("stock layers", self.reference)
-        if not self.training and not self.on_gpu and self.dtype == "float32":
-            yield from runtimes.contenders(lambda: self._workload(ours=False), rival=OURS)
+        if self.training:
+            return
+        yield Contender(FROZEN, self._frozen)
+        if not self.on_gpu and self.dtype != "float64":
+            yield from runtimes.contenders(lambda: self.widened()._workload(ours=False))
 
     def reference(self) -> Runner:
         return self._run(ours=False)
@@ -61,6 +65,11 @@ class DepthModel(Case):
         model = _Clips(network) if ours else stock.rebuilt(_Clips(network))
         crops = self.random(self.batch, self.steps, *CROP_SHAPE).detach()
         return model.to(**self.placement).train(self.training), crops
+
+    def _frozen(self) -> Runner:
+        model, crops = self._workload(ours=True)
+        frozen = fastpose.freeze(model)
+        return self.runner(lambda: frozen(crops))
 
     def _run(self, ours: bool) -> Runner:
         model, crops = self._workload(ours)

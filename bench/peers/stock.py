@@ -44,6 +44,8 @@ def rebuilt(model: nn.Module) -> nn.Module:
         return _stage(model)
     if isinstance(model, nn.RNNBase):
         return _Recurrent(model)
+    if isinstance(model, fastpose.nn.Linear):
+        model.__class__ = nn.Linear  # type: ignore[assignment]
     for name, child in model.named_children():
         setattr(model, name, rebuilt(child))
     return model

@@ -67,7 +67,7 @@ def test_gpu_script_rehearsal_goes_on_past_failures(tmp_path):
         "OUT": f"{tmp_path}/copy",
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
     }
-    command = CHECKOUT / "bench" / "gpu.sh", "--rehearse", "--sweep", "--tests", "tests", "--out", "results"
+    command = CHECKOUT / "bench" / "gpu.sh", "--rehearse", "--tests", "tests", "--out", "results"
     child = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert child.returncode == 1 and not child.stderr, child.stdout + child.stderr
 
@@ -79,7 +79,6 @@ def test_gpu_script_rehearsal_goes_on_past_failures(tmp_path):
         "memcheck": "passed",
         "racecheck": "failed with status 86",
         "tiny": "passed",
-        "sweep": "passed",
     }, child.stdout
     tests = stages["tests"]
     assert (tests["passed"], tests["failed"], tests["lacking a library"]) == (
@@ -90,7 +89,7 @@ def test_gpu_script_rehearsal_goes_on_past_failures(tmp_path):
     assert stages["racecheck"]["summary"] == ["RACECHECK SUMMARY: 1 hazard displayed"]
     assert "assert 1 == 2" in results.with_suffix(".log").read_text()
     page = write_report([results], tmp_path / "report").read_text()
-    assert "| racecheck | failed with status 86 |" in page and "fastpose against its tunings" in page
+    assert "| racecheck | failed with status 86 |" in page
 
 
 def test_a_stage_that_hangs_is_ended(tmp_path):

@@ -12,8 +12,9 @@ import fastpose
 from bench import memory, tunings
 from bench.case import Case, Contender, Runner, UnavailableError
 from bench.families import FAMILIES
-from bench.peers import cell_loop
+from bench.peers import cell_loop, stock
 from bench.race import race
+from fastpose.models.depth import Architecture, DepthNetwork
 from fastpose.runtime import backend, cpu, tuning
 
 STACK = {"input": 5, "hidden": 6, "steps": 30, "batch": 3, "layers": 2, "bidirectional": True}
@@ -72,6 +73,12 @@ def test_every_contender_agrees_with_torch(layer, keys, monkeypatch):
             if result.error:
                 raise result.error
             assert result.samples[0] > 0
+
+
+def test_the_stock_twin_has_no_layer_of_ours_and_runs_channels_last():
+    twin = stock.rebuilt(DepthNetwork(Architecture("deep-bilstm", 14)))
+    assert not [module for module in twin.modules() if type(module).__module__.startswith("fastpose.nn")]
+    assert twin.trunk.stages[0](torch.zeros(2, 1, 12, 12)).is_contiguous(memory_format=torch.channels_last)
 
 
 def test_contenders_alternate_and_failures_stay_apart():
