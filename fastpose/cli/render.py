@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--camera",
         type=Path,
         metavar="FILE",
-        help="intrinsics in TOML or JSON, or a folder with a dataset.toml",
+        help="intrinsics in TOML or JSON, or a data set's folder",
     )
     add(
         "--distance",

@@ -24,7 +24,7 @@ _PUBLIC = (utd_mhad, itop, human36m, patient_mocap)  # each has recognises(root)
 
 
 def as_camera(camera: CameraLike, like: Camera | None = None) -> Camera:
-    """From a camera, a dict of its fields, a TOML or JSON file of them, or a folder with a dataset.toml.
+    """From a camera, a dict of its fields, a TOML or JSON file of them, or a data set's folder.
 
     A dict, or a file that holds only a camera, takes `axes` and `mirrored` from `like` unless it gives them.
     """
@@ -36,7 +36,10 @@ def as_camera(camera: CameraLike, like: Camera | None = None) -> Camera:
         raise DataError(
             f"camera must be a Camera, a dict of width, height, fx, fy, cx and cy, or a file; got {camera!r}"
         )
-    path = Path(camera) / FILE_NAME if Path(camera).is_dir() else Path(camera)
+    if (path := Path(camera)).is_dir():
+        settings = Settings.find(path)
+        public = any(reader.recognises(path) for reader in _PUBLIC)
+        return settings.camera() if settings.path.exists() and not public else _read(path)[0].camera
     table = read_table(path)
     with naming(path):
         fields = table["camera"] if isinstance(table.get("camera"), dict) else table

@@ -98,6 +98,7 @@ def test_settings_name_subjects_and_units(rendered, folder, tmp_path):
 def test_part_of_a_data_set_opens_with_the_settings_above_it(rendered):
     part = data.open(rendered.root / "s1")
     assert ([take.name for take in part], part.test_subjects) == (["s1/squat", "s1/wave"], ())
+    assert data.as_camera(rendered.root / "s1") == rendered.camera
     for path in ("s2/wave", "s2/wave/depth.npy"):
         footage = data.open_footage(rendered.root / path)
         assert (len(footage.frames), footage.camera, footage.fps) == (12, rendered.camera, 30)

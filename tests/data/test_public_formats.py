@@ -57,7 +57,7 @@ def test_utd_mhad_labels_run_two_frames_ahead(tmp_path, utd):
     assert np.array_equal(take.joints[2:], joints[:3, [0, 1, 4, 5, 6, 8, 9, 10, 12, 13, 14, 16, 17, 18]])
     assert np.array_equal(data.open(tmp_path, skeleton=KINECT).recordings[0].joints[2:], joints[:3])
     footage = data.open_footage(take.frames.path)
-    assert footage.camera == data.KINECT_CAMERA
+    assert footage.camera == data.as_camera(tmp_path) == data.KINECT_CAMERA
     assert np.array_equal(footage.frames.read(1, 4), depth[1:4])
     with pytest.raises(data.DataError, match="wrong skeleton: it has no torso"):
         data.open(tmp_path, skeleton=ITOP)

@@ -28,7 +28,7 @@ CAMERA = Camera(
     256, 212, 182.5, 182.5, 127.5, 105.5
 )  # a Kinect v2, which the thesis used, at half resolution
 SUBJECTS, FRAMES = 6, 4800
-MAX_SUBJECTS, MAX_TAKE = 1000, 200_000
+MAX_SUBJECTS, MAX_TAKE, MAX_PIXELS = 1000, 200_000, 10_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,11 +151,15 @@ def render(
     """Write depth video with exact labels to the new folder `out`, and open it.
 
     `motion` is "builtin", names of built-in actions, or BVH files and folders. `frames` is the total for built-in
-    motion. `progress` gets the frames of each finished recording, and the total. The same seed gives the same bodies and motion
-    with or without blanket, room or noise.
+    motion. `progress` gets the frames of each finished recording, and the total. The same seed gives the same
+    bodies and motion with or without blanket, room or noise.
     """
     if not (is_number(fps) and 1 <= fps <= 240) or seed < 0:
         raise DataError(f"fps must be from 1 to 240 and seed at least 0, got {fps} and {seed}")
+    if camera.width * camera.height > MAX_PIXELS:
+        raise DataError(
+            f"the camera has {camera.width} x {camera.height} pixels; at most {MAX_PIXELS:,} are rendered"
+        )
     out, labelled = Path(out), KINECT.indices(skeleton.names)
     sources = _sources([motion] if isinstance(motion, str | PathLike) else motion, scene, fps, up)
     takes = _cast(sources, subjects, frames, every_body)
