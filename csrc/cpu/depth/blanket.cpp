@@ -60,7 +60,8 @@ class Support {
         const float x = place(column) - centre.x, z = place(row) - centre.z, rise = radius * radius - x * x - z * z;
         if (rise < 0) continue;
         const float height = centre.y + std::sqrt(rise);
-        if (height > cells_[row * side + column].y) cells_[row * side + column] = {centre.x - was.x, height, centre.z - was.z};
+        Point& top = cells_[row * side + column];
+        if (height > top.y) top = {centre.x - was.x, height, centre.z - was.z};
       }
   }
 

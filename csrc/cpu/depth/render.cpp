@@ -52,7 +52,8 @@ float hit(const Sphere& sphere, Point ray) {
 float hit_flank(const Cone& cone, Point ray) {
   const Point start = cone.start.centre, axis = cone.end.centre - start;
   const float radius = cone.start.radius, growth = cone.end.radius - radius;
-  const float length = axis.dot(axis) - growth * growth, slope = ray.dot(axis), lead = radius * growth - start.dot(axis);
+  const float length = axis.dot(axis) - growth * growth;
+  const float slope = ray.dot(axis), lead = radius * growth - start.dot(axis);
   const float depth = entry(length * ray.dot(ray) - slope * slope, length * ray.dot(start) + slope * lead,
                             length * (start.dot(start) - radius * radius) - lead * lead);
   const float along = slope * depth + lead;
