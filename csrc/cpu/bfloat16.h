@@ -26,7 +26,9 @@ FASTPOSE_MATH Vector<float> pair_across(Vector<float> first, Vector<float> secon
 }
 
 FASTPOSE_MATH void add_pair_products(Vector<float>& sum, Vector<float> a, Vector<float> b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  Vector<float> total = sum;  // GCC keeps an array in memory if one of its elements is the operand.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  sum = total;
 }
 #else
 constexpr bool builds_bfloat16_products = false;

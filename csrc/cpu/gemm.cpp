@@ -158,8 +158,8 @@ constexpr bool can_pair = builds_bfloat16_products && std::is_same_v<T, float>;
 
 // Dot products with B's columns where they lie: the way to use weights that are needed only once or twice.
 template <class T>
-void multiply_unpacked(const Lines<T>& b, Index depth, Index columns, Left<T> a, Index rows, T* c, Index c_stride,
-                       bool accumulate) {
+void dot_columns(const Lines<T>& b, Index depth, Index columns, Left<T> a, Index rows, T* c, Index c_stride,
+                 bool accumulate) {
   constexpr int n = lanes<T>, together = std::min(n, 4);
   const Index whole = depth / n * n;
   for (Index column = 0; column < columns; column += n) {
@@ -186,11 +186,35 @@ void multiply_unpacked(const Lines<T>& b, Index depth, Index columns, Left<T> a,
   }
 }
 
+// The same for B's rows, which are scaled and added up, several to each pass over C.
+template <class T>
+void add_rows(const Lines<T>& b, Index depth, Index columns, Left<T> a, Index rows, T* c, Index c_stride, bool accumulate) {
+  constexpr int together = 8;
+  for (Index k = 0; k < depth; k += together) {
+    const int terms = std::min<Index>(together, depth - k);
+    const T* from[together];
+    for (int i = 0; i < terms; ++i) from[i] = b.line(k + i);
+    for (Index row = 0; row < rows; ++row) {
+      Vector<T> factor[together] = {};
+      for (int i = 0; i < terms; ++i) factor[i] = splat(a.data[row * a.row_stride + (k + i) * a.depth_stride]);
+      for (Index j = 0; j < columns; j += lanes<T>) {
+        const int count = std::min<Index>(lanes<T>, columns - j);
+        Vector<T> sum{};
+#pragma GCC unroll 8
+        for (int i = 0; i < together; ++i)
+          if (i < terms) sum += factor[i] * load(from[i] + j, count);
+        T* to = c + row * c_stride + j;
+        store(to, accumulate || k > 0 ? sum + load(to, count) : sum, count);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 template <class T>
-typename Right<T>::Storage Right<T>::storage_for(const Lines<T>& source, Index products, Index rows) {
-  if (source.transposed && rows <= 4) return Storage::none;
+typename Right<T>::Storage Right<T>::storage_for(Index products, Index rows) {
+  if (rows <= 4) return Storage::none;
   return products > 1 ? Storage::whole : Storage::one_block;
 }
 
@@ -199,7 +223,7 @@ Right<T>::Right(Lines<T> source, Index depth, Index columns, Index products, Ind
     : source_(source),
       depth_(depth),
       columns_(columns),
-      storage_(storage_for(source, products, rows)),
+      storage_(storage_for(products, rows)),
       // Rounding A repays only where each of its numbers meets many of B's.
       pairs_(can_pair<T> && allows_bfloat16 && depth * columns >= 4096 && rows >= 16 && has_bfloat16_products()),
       memory_(sizeof(T) * (storage_ == Storage::whole       ? ceil_div(depth, 1 + pairs_) * round_up(columns, lanes<T>)
@@ -229,7 +253,8 @@ Right<T>::Right(const Right& kept, Borrow)
 template <class T>
 void Right<T>::multiply(Left<T> a, Index rows, T* c, Index c_stride, bool accumulate) {
   if (rows == 0) return;
-  if (storage_ == Storage::none) return multiply_unpacked(source_, depth_, columns_, a, rows, c, c_stride, accumulate);
+  if (storage_ == Storage::none)
+    return (source_.transposed ? dot_columns<T> : add_rows<T>)(source_, depth_, columns_, a, rows, c, c_stride, accumulate);
   if (!pairs_) return multiply_packed<false>(a, rows, c, c_stride, accumulate);
   for (Index row = 0; row < rows; row += paired_rows)
     multiply_packed<can_pair<T>>({a.data + row * a.row_stride, a.row_stride, a.depth_stride},

@@ -1,5 +1,7 @@
 """torch.nn's single-step cells, each one step of the native scan."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from fastpose.nn.scan_layer import ScanLayer
@@ -21,8 +23,8 @@ class _Cell(ScanLayer, nn.RNNCellBase):
             cell, self.input_size, self.hidden_size, self.hidden_size, 1, self._weights(names), names
         )
 
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        return interface.run_step(self._network(), input, (hx,))
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        return interface.run_step(self._network(), input, hx)
 
     def _explain(self, input: Tensor) -> str:
         return interface.explain(self._network(), input, single_step=True)
@@ -33,11 +35,6 @@ class LSTMCell(_Cell, nn.LSTMCell):  # type: ignore[misc]
 
     def _cell(self) -> str:
         return "lstm"
-
-    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        if hx is not None and len(hx) != 2:
-            raise RuntimeError(f"hx must be a pair (h, c), got {len(hx)} entries")
-        return interface.run_step(self._network(), input, () if hx is None else hx)
 
 
 class GRUCell(_Cell, nn.GRUCell):

@@ -86,7 +86,9 @@ class _Recurrent(ScanLayer, nn.RNNBase):
         """
         return self._run(input, hx, lengths, reset, False)
 
-    def _run(self, input: Sequences, hx: Any, lengths: Lengths | None, reset: Sequences | None, cells: bool) -> Any:
+    def _run(
+        self, input: Sequences, hx: Any, lengths: Lengths | None, reset: Sequences | None, cells: bool
+    ) -> Any:
         dropout = self.dropout if self.training else 0.0
         if not torch.compiler.is_compiling() and get_eval_frame_callback() is not None:
             # Dynamo has refused this layer, as it does torch's. It must not compile the pieces one by one.

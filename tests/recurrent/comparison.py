@@ -62,12 +62,13 @@ def _compare(ours, stock, exact):
 def assert_matches_torch(layer, *inputs):
     stock = fastpose.revert(copy.deepcopy(layer))
     exact = results(copy.deepcopy(stock).double(), *inputs, dtype=torch.float64)
-    _compare(results(layer, *inputs), results(stock, *inputs), exact)
-    with torch.no_grad():
-        torch.manual_seed(1)
-        inferred = floats(layer(*inputs))
-    for without_saving, trained in zip(inferred, results(layer, *inputs), strict=False):
-        assert torch.equal(without_saving, trained)
+    ours = results(layer, *inputs)
+    _compare(ours, results(stock, *inputs), exact)
+    for _ in range(2):  # A repeated call may take the shortcut.
+        with torch.no_grad():
+            torch.manual_seed(1)
+            inferred = floats(layer(*inputs))
+        assert_same(inferred, ours[: len(inferred)], rtol=0, atol=0)
 
 
 def assert_matches_reference(layer, *inputs, **options):

@@ -141,10 +141,10 @@ def test_devices_without_a_kernel_use_torch():
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_fallback_gives_the_same_results(cell, monkeypatch):
     layer = make_layer(cell, 5, 7, 2, bidirectional=True)
-    monkeypatch.setattr("fastpose.runtime.cpu.refusal", lambda: "not built")
+    monkeypatch.setattr("fastpose.runtime.cpu.instruction_sets", tuple)
     x = torch.randn(4, 3, 5)
     with fastpose.backend("auto"):
-        assert fastpose.explain(layer, x) == "torch: not built"
+        assert fastpose.explain(layer, x).startswith("torch: the CPU extension is not built")
         assert_matches_torch(layer, x, random_state(layer, 3))
         assert_matches_torch(layer, pack_padded_sequence(x, [2, 4, 1], enforce_sorted=False))
 

@@ -39,7 +39,7 @@ def test_compile_is_right_by_default(native):
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-@torch._dynamo.config.patch(allow_rnn=True)
+@torch._dynamo.config.patch(allow_rnn=True, error_on_recompile=True)
 def test_compile_makes_one_graph_for_every_size(native, cell):
     extras = {"peephole": True, "proj_size": 3} if cell == "lstm" else {"batch_first": True, "dropout": 0.5}
     model = Model(make_layer(cell, 5, 7, 2, bidirectional=True, **extras))
@@ -50,7 +50,6 @@ def test_compile_makes_one_graph_for_every_size(native, cell):
         options = torch.randint(0, steps + 1, (batch,)), torch.rand(shape) < 0.2
         inputs = torch.randn(*shape, 5), random_state(model.layer, batch), *options
         assert_same(results(compiled, *inputs), results(model, *inputs))
-    assert counter.frame_count == 1
     assert counter.graphs[0].code.count("fastpose.recurrent") == 1
 
 

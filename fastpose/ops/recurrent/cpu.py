@@ -60,7 +60,7 @@ def splits(scan: Scan, x: Tensor, weights: Weights, backward: bool = False) -> t
     return _splits(scan[:6], x.shape[1], absent, backward, torch.get_num_threads())
 
 
-def _addresses_and_packing(kernels: ModuleType, weights: Sequence[Weights]) -> tuple[list[list[int]], Any]:
+def addresses_and_packing(kernels: ModuleType, weights: Sequence[Weights]) -> tuple[list[list[int]], Any]:
     if type(weights) is not FrozenWeights:
         return _weight_addresses(weights), None
     if kernels not in weights.derived:
@@ -68,7 +68,7 @@ def _addresses_and_packing(kernels: ModuleType, weights: Sequence[Weights]) -> t
     return weights.derived[kernels]
 
 
-def _shape(scan: Scan, x: Tensor) -> tuple[Any, ...]:
+def shape(scan: Scan, x: Tensor) -> tuple[Any, ...]:
     cell, hidden, outputs, directions, steps, batch, dtype, lengths, offsets, reset = scan
     rows, inputs = x.shape
     sizes = inputs, hidden, outputs, directions, steps, batch, rows
@@ -123,9 +123,9 @@ def forward(
     saved = cpu.workspace(saved_size, x.dtype) if train else None
     kernels = cpu.kernels()
     kernels.recurrent_forward(
-        _shape(scan, x),
+        shape(scan, x),
         *splits(scan, x, weights[0]),
-        *_addresses_and_packing(kernels, weights),
+        *addresses_and_packing(kernels, weights),
         (
             x.data_ptr(),
             *_state_addresses(scan, layer, initial),
@@ -159,7 +159,7 @@ def backward(
         for direction in (weights if need_dweights else ())
     ]
     cpu.kernels().recurrent_backward(
-        _shape(scan, x),
+        shape(scan, x),
         splits(scan, x, weights[0], backward=True)[0],
         _weight_addresses(weights),
         _weight_addresses(dweights),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastpose.ops.recurrent import function, sequences
+from fastpose.ops.recurrent import function, sequences, shortcut
 from fastpose.ops.recurrent.checks import autocast_dtype, checked, require_tensor
 from fastpose.ops.recurrent.scan import FrozenWeights, Scan, Stack, State, Weights
 from fastpose.ops.recurrent.sequences import Lengths, Rows
@@ -25,12 +25,16 @@ class Network(NamedTuple):
     batch_first: bool = False
 
 
-def _initial_state(network: Network, hx: Any, dimensions: int) -> list[Tensor]:
+def _states(network: Network, hx: Any) -> list[Any]:
     if hx is None:
         return []
     if network.cell == "lstm" and len(hx) != 2:
         raise RuntimeError(f"hx must be a pair (h, c), got {len(hx)} entries")
-    states = list(hx) if network.cell == "lstm" else [hx]
+    return list(hx) if network.cell == "lstm" else [hx]
+
+
+def _initial_state(network: Network, hx: Any, dimensions: int) -> list[Tensor]:
+    states = _states(network, hx)
     for state, name in zip(states, network.names[0], strict=False):
         require_tensor(state, name)
         if state.dim() != dimensions:
@@ -55,6 +59,17 @@ def _rows(network: Network, input: Tensor | PackedSequence, lengths: Lengths | N
     return sequences.from_padded(input, network.batch_first, lengths, reset)
 
 
+def _identify(network: Network, input: Any, hx: Any, form: str) -> shortcut.Call | None:
+    h, c = hx, None
+    if network.cell == "lstm" and hx is not None:
+        if type(hx) is not tuple or len(hx) != 2 or hx[1] is None or (hx[0] is None and form != "step"):
+            return None
+        h, c = hx
+    return shortcut.identify(
+        (form, network.cell, network.directions, network.batch_first), input, h, c, network.weights
+    )
+
+
 def run_sequence(
     network: Network,
     input: Tensor | PackedSequence,
@@ -65,6 +80,12 @@ def run_sequence(
     return_cells: bool = False,
 ) -> Any:
     """(output, final state) and, if asked, the last layer's cells, laid out like the input."""
+    call = None
+    if lengths is None and reset is None and not (dropout or return_cells):
+        call = _identify(network, input, hx, "sequence")
+        if call and (known := shortcut.repeat(call, input, network.weights)):  # type: ignore[arg-type]
+            y, h, c = known
+            return y, h if c is None else (h, c)
     rows = _rows(network, input, lengths, reset)
     unbatched = not isinstance(input, PackedSequence) and input.dim() == 2
     states = _initial_state(network, hx, 2 if unbatched else 3)
@@ -83,6 +104,8 @@ def run_sequence(
         results = [sequences.to_padded(tensor, input, rows, network.batch_first) for tensor in per_step]
     if unbatched:
         final = State(*[None if state is None else state.squeeze(1) for state in final])
+    if call and (not network.batch_first or 1 in (rows.steps, rows.batch)):
+        shortcut.remember(call, scan, stack, results[0], *final)
     return results[0], final.h if c is None else (final.h, final.c), *results[1:]
 
 
@@ -102,20 +125,29 @@ def _single_step(input: Tensor) -> Rows:
     return Rows(x, 1, x.shape[0], None, None, None)
 
 
-def run_step(network: Network, input: Tensor, states: Sequence[Tensor | None]) -> Any:
+def run_step(network: Network, input: Tensor, hx: Any) -> Any:
     """One step of a cell on (batch, features) or (features,): h, or for an LSTM (h, c)."""
+    call = _identify(network, input, hx, "step")
+    if call and (known := shortcut.repeat(call, input, network.weights)):
+        _, h, c = known
+        return h if c is None else (h, c)
     rows = _single_step(input)
     unbatched = input.dim() == 1
     stacked: list[Any] = []
-    for state, name in zip(states, network.names[0], strict=False):
+    for state, name in zip(_states(network, hx), network.names[0], strict=False):
         if state is not None:
             require_tensor(state, name)
             if state.dim() not in (1, 2):
                 raise ValueError(f"expected {name} to be 1-D or 2-D, got {state.dim()}-D")
         stacked.append(None if state is None else state[None, None] if unbatched else state.unsqueeze(0))
-    y, _, c, _ = function.run(*_prepare(network, rows, stacked))
-    h = y.squeeze(0) if unbatched else y
-    return h if c is None else (h, c.view_as(h))
+    scan, stack, plain = _prepare(network, rows, stacked)
+    # One step's y and cells are its h and c, in the shape that a cell returns.
+    h, _, _, c = function.run(scan, stack, plain, keep_cells=network.cell == "lstm")
+    if unbatched:
+        h, c = h.squeeze(0), None if c is None else c.squeeze(0)
+    if call:
+        shortcut.remember(call, scan, stack, h, None, c)
+    return h if c is None else (h, c)
 
 
 def frozen(network: Network) -> Network:

@@ -50,6 +50,8 @@ class FrozenWeights(list[Weights]):
 
     def __init__(self, weights: Iterable[Weights]) -> None:
         super().__init__(weights)
+        # Equal for stacks whose tensors differ only in their values.
+        self.signature = repr([w if w is None else (w.shape, w.dtype, w.device) for w in chain(*self)])
         self.derived: dict[object, Any] = {}
 
 
