@@ -13,11 +13,13 @@ import fastpose
 from fastpose.runtime.extras import MissingExtraError
 
 COMMANDS = {
+    "demo": "render, train, evaluate and time the kernels, with nothing to download",
     "inspect": "check a data set and draw its labels on its frames",
     "render": "render depth video with exact labels from BVH or built-in motion",
     "train": "train a model on a data set",
     "evaluate": "score a run against labels",
     "predict": "estimate the poses in a recording",
+    "tables": "rerun the thesis's tables 4.1 to 4.3 on a data set",
     "info": "show versions, devices and the kernels that would run",
 }
 USER_ERRORS = (ValueError, OSError, MissingExtraError)

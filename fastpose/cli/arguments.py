@@ -23,11 +23,11 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
 
 
-def add_recipe(parser: argparse.ArgumentParser, only: Container[str] | None = None) -> None:
+def add_recipe(parser: argparse.ArgumentParser, without: Container[str] = ()) -> None:
     """One option per field of `Recipe`. Those not given stay out of the namespace, which resuming relies on."""
     group = parser.add_argument_group("recipe")
     for option in fields(Recipe):
-        if only is not None and option.name not in only:
+        if option.name in without:
             continue
         settings = {
             name: option.metadata[name] for name in ("help", "type", "choices") if name in option.metadata

@@ -33,8 +33,13 @@ def run(args: argparse.Namespace) -> None:
     if len(devices) == 1:
         rows["cuda"] = "no device"
     for device in devices:
-        lstm = fastpose.nn.LSTM(1024, 128, 3, bidirectional=True, device=device)
-        rows[f"LSTM on {device}"] = fastpose.explain(lstm, torch.zeros(20, 1, 1024, device=device))
+        for layer, shape in (
+            (fastpose.nn.LSTM(1024, 128, 3, bidirectional=True), (20, 1, 1024)),
+            (fastpose.nn.SpatialModel(14, (128, 128)), (1, 14, 60, 90)),
+            (fastpose.nn.ConvReluPool(1, 64, 9), (1, 1, 120, 60)),
+        ):
+            explanation = fastpose.explain(layer.to(device), torch.zeros(shape, device=device))
+            rows[f"{type(layer).__name__} on {device}"] = explanation
     width = max(map(len, rows))
     for name, value in rows.items():
         print(f"{name:<{width}}  {value}")

@@ -111,10 +111,14 @@ def evaluate(
     data = scored_recordings(trained, data.with_skeleton(trained.skeleton), test_subjects)
     by_action: dict[str, list[np.ndarray]] = defaultdict(list)
     in_order, expected, seen, seen_frames = [np.empty((0, len(trained.skeleton)))], [], seen_by(trained), 0
+    own = {*trained.training["split"]["seen"], *trained.training["split"]["held_out"]}
     for recording in data:
         if not np.isfinite(recording.joints).any():
             continue
-        poses = estimator.track(recording.frames, recording.room)
+        # The data set that the run was trained on needs no --region or --background a second time.
+        bare = recording.room.region is None and recording.room.background is None
+        same_room = bare and fingerprint(recording) in own and recording.camera == trained.camera
+        poses = estimator.track(recording.frames, None if same_room else recording.room)
         errors = joint_errors(poses.joints, recording.joints)
         by_action[recording.action].append(errors)
         in_order.append(errors)

@@ -123,7 +123,7 @@ def load(
     """An estimator for the run in the folder `run`.
 
     `camera` defaults to the one trained on. `region` (a box and a depth range) and `background` (frames of the empty
-    scene) remove the room; if none of the three is given, the room is the one trained in.
+    scene) remove the room; with neither, the run's own camera keeps the room that it was trained in.
     `precision` is "float32", the default, or "bfloat16".
     """
     dtype = precision if isinstance(precision, torch.dtype) else PRECISIONS.get(precision or "float32")
@@ -131,7 +131,7 @@ def load(
         raise ValueError(f'precision must be "float32" or "bfloat16", got {precision!r}')
     trained = Run.read(run)
     seen_by = trained.camera if camera is None else data.as_camera(camera, trained.camera)
-    if camera is None and region is None and background is None:
+    if seen_by == trained.camera and region is None and background is None:
         region, background = trained.region, trained.background
     room = data.Room(seen_by, region, data.as_background(background))
     return Estimator(trained, room, choose_device(device), dtype)

@@ -77,10 +77,7 @@ class _WindowStage(_DepthStage):
 
     def rates(self) -> list[tuple[nn.Module, float]]:
         assert self.model.temporal is not None
-        shortcut = [self.model.frame_output] if self.model.shortcut else []
-        return [
-            (module, self.rate) for module in (self.model.temporal, self.model.temporal_output, *shortcut)
-        ]
+        return [(self.model.temporal, self.rate), (self.model.temporal_output, self.rate)]
 
     def clipped(self) -> list[nn.Parameter]:
         assert self.model.temporal is not None
@@ -134,7 +131,8 @@ class ScratchStage(_WindowStage):
         return -(-self.recipe.window_batch // 2)
 
     def rates(self) -> list[tuple[nn.Module, float]]:
-        return [(self.model.trunk, self.rate), *super().rates()]
+        shortcut = [(self.model.frame_output, self.rate)] if self.model.shortcut else []
+        return [(self.model.trunk, self.rate), *shortcut, *super().rates()]
 
     def epoch(self, rng: np.random.Generator) -> Sequence[np.ndarray]:
         return self.batches(self.examples.cropped.lengths, rng)

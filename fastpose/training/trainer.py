@@ -111,8 +111,6 @@ class Trainer:
 
     def _train(self, stages: Sequence[Stage], index: int, checkpoint: Checkpoint | None) -> None:
         stage, position, fabric = stages[index], self.position, self.fabric
-        if position.progress >= 1:
-            return
         stage.requires_grad_(False)
         for module, _ in stage.rates():
             module.requires_grad_(True)
@@ -157,8 +155,9 @@ class Trainer:
                 self._advance(stage, deadline - self._closing_seconds)
                 bar.update(position.progress - bar.n)
                 validates = int(position.progress * validations) > int(before * validations)
-                saves = validates or position.seconds - self._saved_at >= self.checkpoint_seconds
-                if saves or position.stage_step % _LOG_EVERY == 0:
+                due = validates or position.seconds - self._saved_at >= self.checkpoint_seconds
+                saves = due and position.progress < 1
+                if due or position.stage_step % _LOG_EVERY == 0:
                     bar.set_postfix_str(
                         self._review(stage, optimizer, losses, validates, saves), refresh=False
                     )
