@@ -27,8 +27,12 @@ _FULL, _QUICK = _Size(10, 4000, 0.7, 7), _Size(2, 160, 0.02, 1)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder (default: fastpose-demo, numbered if taken)")
-    parser.add_argument("--quick", action="store_true", help="a few seconds of each part, to check an install")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="a new folder (default: fastpose-demo, numbered if taken)"
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="a few seconds of each part, to check an install"
+    )
     arguments.add_device(parser)
 
 
@@ -47,7 +51,9 @@ def run(args: argparse.Namespace) -> None:
     check_unused(out)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
-        print(f"Rendering {size.frames} depth frames of {size.subjects} people, who each move in a way of their own")
+        print(
+            f"Rendering {size.frames} depth frames of {size.subjects} people, who each move in a way of their own"
+        )
         data = render(_ACTIONS, scratch, subjects=size.subjects, frames=size.frames)
         print(f"Training CNN + deep BiLSTM on all but one of them for {60 * size.minutes:.0f} s", flush=True)
         fastpose.train(data, "deep-bilstm", out / "run", minutes=size.minutes, batch=32, device=device)
@@ -77,7 +83,9 @@ def _draw(estimator: "Estimator", unseen: "DataSet", path: Path) -> None:
         for column in range(columns):
             at = (2 * column + 1) * len(recording) // (2 * columns)
             picture = data.draw_depth(recording.depth(at, at + 1)[0], zoom)
-            data.draw_skeleton(picture, camera.project(recording.joints[at]), unseen.skeleton, zoom, (255, 255, 255))
+            data.draw_skeleton(
+                picture, camera.project(recording.joints[at]), unseen.skeleton, zoom, (255, 255, 255)
+            )
             data.draw_skeleton(picture, camera.project(joints[at]), unseen.skeleton, zoom)
             pictures.append(picture.crop((picture.width // 5, 0, 4 * picture.width // 5, picture.height)))
             captions.append(f"{recording.action}, frame {at}")

@@ -46,8 +46,12 @@ def _race(case: str, layers: list[nn.Module], input: Tensor, training: bool, rou
 def compare(device: torch.device, rounds: int) -> Iterator[Timing]:
     """The thesis's recurrent stack on 20 steps, and the spatial model at the paper's size, in float32."""
     stacks: list[nn.Module] = [kind.LSTM(1024, 128, 3, bidirectional=True) for kind in (fastpose.nn, nn)]
-    yield _race("deep BiLSTM, inference, batch 1", stacks, torch.randn(20, 1, 1024, device=device), False, 3 * rounds)
-    yield _race("deep BiLSTM, training, batch 50", stacks, torch.randn(20, 50, 1024, device=device), True, rounds)
+    yield _race(
+        "deep BiLSTM, inference, batch 1", stacks, torch.randn(20, 1, 1024, device=device), False, 3 * rounds
+    )
+    yield _race(
+        "deep BiLSTM, training, batch 50", stacks, torch.randn(20, 50, 1024, device=device), True, rounds
+    )
     layer, maps = workload(14, (60, 90), 2)
     models = [layer, *(FFTModel(layer, size) for size in PIECES.values())]
     yield _race("spatial model, inference, batch 2", models, maps.to(device), False, rounds)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fastpose.nn import ConvReluPool
+from fastpose.nn import ConvReluPool, Linear
 
 CROP_SHAPE = (120, 60)
 FEATURES = 1024
@@ -27,7 +27,7 @@ class Trunk(nn.Module):
             nn.BatchNorm2d(channels, affine=False) if standardise else nn.Identity()
             for _, channels, _ in _STAGES
         )
-        self.dense = nn.Linear(_POOLED_PIXELS * _STAGES[-1][1], FEATURES)
+        self.dense = Linear(_POOLED_PIXELS * _STAGES[-1][1], FEATURES)
 
     def forward(self, crops: Tensor) -> Tensor:
         maps = crops[:, None]

@@ -18,6 +18,8 @@ _STORED_PASSES = 8  # augmented copies of the data whose features are stored, at
 _USES_OF_A_FEATURE = 8
 # Against the CNN stage's learning rate. Windows of one recording are alike, so joint steps are noisy.
 _JOINT_RATE = 0.03
+# Adam moves each of the dense layer's 7,680 weights at once; at the full rate most of its ReLUs die early.
+_DENSE_RATE = 0.25
 
 
 class _DepthStage(Stage):
@@ -32,6 +34,9 @@ class _DepthStage(Stage):
     def loss(self, outputs: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
         targets, mask = targets.to(self.device), mask.to(self.device)
         return masked_loss(self.model.head, outputs, targets, mask, self.recipe.loss) + self.penalty()
+
+    def trunk_rates(self) -> list[tuple[nn.Module, float]]:
+        return [(self.model.trunk.stages, self.rate), (self.model.trunk.dense, _DENSE_RATE * self.rate)]
 
     def validate(self) -> float | None:
         return self.examples.validate(self.model, self.recipe.window, self.device)
@@ -55,7 +60,7 @@ class CnnStage(_DepthStage):
     name = "cnn"
 
     def rates(self) -> list[tuple[nn.Module, float]]:
-        return [(self.model.trunk, self.rate), (self.model.frame_output, self.rate)]
+        return [*self.trunk_rates(), (self.model.frame_output, self.rate)]
 
     def epoch(self, rng: np.random.Generator) -> Sequence[np.ndarray]:
         steps = -(-len(self.examples.frames) // self.recipe.batch)
@@ -132,7 +137,7 @@ class ScratchStage(_WindowStage):
 
     def rates(self) -> list[tuple[nn.Module, float]]:
         shortcut = [(self.model.frame_output, self.rate)] if self.model.shortcut else []
-        return [(self.model.trunk, self.rate), *shortcut, *super().rates()]
+        return [*self.trunk_rates(), *shortcut, *super().rates()]
 
     def epoch(self, rng: np.random.Generator) -> Sequence[np.ndarray]:
         return self.batches(self.examples.cropped.lengths, rng)
@@ -156,7 +161,7 @@ class JointStage(ScratchStage):
 
 
 def augmentation(recipe: Recipe) -> data.Augmentation:
-    return data.Augmentation(recipe.mirror, recipe.scale, recipe.shift)
+    return data.Augmentation(recipe.mirror, recipe.scale, recipe.shift, recipe.stretch, recipe.tilt)
 
 
 def stages(network: DepthNetwork, recipe: Recipe, examples: Examples) -> list[Stage]:

@@ -59,6 +59,8 @@ class Recipe:
     l2_penalty: float = _amount(0.0, "factor on the sum of squared weights in the loss")
     mirror: float = _amount(0.5, "chance of a mirror image")
     scale: float = _amount(0.1, "largest relative change of size", most=0.5)
+    stretch: float = _amount(0.08, "largest relative change of width and of height, each alone", most=0.5)
+    tilt: float = _amount(0.2, "largest slope added to the depth, as if the person had turned", most=0.5)
     shift: float = _amount(0.05, "largest shift in metres", most=0.5)
     mixtures: int = _count(
         0, "Gaussians per joint in a mixture-density head, which gives uncertainties", 0, 32
@@ -84,7 +86,9 @@ class Recipe:
                 isinstance(value, int | limits["type"]) and limits["least"] <= value <= limits["most"]
             ):
                 kind = "whole number" if limits["type"] is int else "number"
-                raise ValueError(f"{flag} must be a {kind} from {limits['least']} to {limits['most']}, got {value!r}")
+                raise ValueError(
+                    f"{flag} must be a {kind} from {limits['least']} to {limits['most']}, got {value!r}"
+                )
         if self.minutes and any((self.steps, self.cnn_steps, self.recurrent_steps, self.joint_steps)):
             raise ValueError("give minutes or steps, not both")
         if self.stride and self.stride > self.window:

@@ -52,11 +52,28 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "scratch": {"strategy": "scratch", "joint_steps": None},
 }
 # The CNN, which the others start from; then the rows that share its stored features; the rest last.
-_ORDER = ("cnn", "deep-bilstm", "separate", "fresh", "deep-lstm", "bilstm", "lstm", "gru", "rnn", "forest", "scratch")
+_ORDER = (
+    "cnn",
+    "deep-bilstm",
+    "separate",
+    "fresh",
+    "deep-lstm",
+    "bilstm",
+    "lstm",
+    "gru",
+    "rnn",
+    "forest",
+    "scratch",
+)
 
 
 def rerun_tables(
-    data: DataSet, out: Path, *, resume: bool = False, device: torch.device | str | None = None, **options: Any
+    data: DataSet,
+    out: Path,
+    *,
+    resume: bool = False,
+    device: torch.device | str | None = None,
+    **options: Any,
 ) -> str:
     """Train and score one run per row in `out`, rewriting tables.md and tables.json after each. Gives the former.
 
@@ -77,10 +94,20 @@ def rerun_tables(
             row["mixtures"] = 0
         elif name not in ("cnn", "scratch"):
             row |= {"init": out / "cnn", "cnn_steps": 0}
-        run = train(examples, "deep-bilstm" if name in _VARIANTS else name, out / name, resume=resume, device=device, **row)
+        run = train(
+            examples,
+            "deep-bilstm" if name in _VARIANTS else name,
+            out / name,
+            resume=resume,
+            device=device,
+            **row,
+        )
         results[name] = evaluate(run.folder, split.test, split.test.subjects, device=device).to_dict()
         results[name]["stages"] = run.training["stages"]
-        for file, text in (("json", json.dumps({"version": VERSION, "runs": results}, indent=1)), ("md", _markdown(results))):
+        for file, text in (
+            ("json", json.dumps({"version": VERSION, "runs": results}, indent=1)),
+            ("md", _markdown(results)),
+        ):
             with atomic(out / f"tables.{file}") as draft:
                 draft.write_text(text + "\n", encoding="utf-8")
     return _markdown(results)
@@ -93,6 +120,8 @@ def _markdown(results: dict[str, dict[str, Any]]) -> str:
         lines.append("| --- | ---: | ---: | ---: |")
         for run, label, thesis in rows:
             figures = [*(results.get(run, {}).get(key) for key in ("mpjpe_mm", "within_10cm")), thesis]
-            lines.append(f"| {label} | " + " | ".join("" if x is None else f"{x:.1f}" for x in figures) + " |")
+            lines.append(
+                f"| {label} | " + " | ".join("" if x is None else f"{x:.1f}" for x in figures) + " |"
+            )
         lines.append("")
     return "\n".join(lines).rstrip()

@@ -20,7 +20,9 @@ for command in [[], *([name] for name in {list(COMMANDS)})]:
         main([*command, "--help"])
 assert not {{"torch", "numpy"}} & set(sys.modules)
 """
-    done = subprocess.run([sys.executable, "-c", program], cwd=Path(fastpose.__file__).parents[1], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(fastpose.__file__).parents[1], capture_output=True
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(b"usage:") == 1 + len(COMMANDS)
 

@@ -65,11 +65,19 @@ def test_another_camera_with_a_room_behind_the_person(trained, poses, tmp_path):
         fastpose.load(trained.folder).predict(frames)
     with pytest.raises(ValueError, match="remove the room"):
         fastpose.load(trained.folder, camera=camera).predict(frames)
-    assert apart(fastpose.load(trained.folder, camera=camera, background=take.room.background).predict(frames), poses) < 0.03
+    assert (
+        apart(
+            fastpose.load(trained.folder, camera=camera, background=take.room.background).predict(frames),
+            poses,
+        )
+        < 0.03
+    )
 
 
 def test_bfloat16_stays_close(trained, frames, poses):
-    assert 0 < apart(fastpose.load(trained.folder, "cpu", precision="bfloat16").predict(frames), poses) < 0.005
+    assert (
+        0 < apart(fastpose.load(trained.folder, "cpu", precision="bfloat16").predict(frames), poses) < 0.005
+    )
 
 
 def test_mixtures_give_uncertainties(trained, people, frames, tmp_path):
@@ -120,7 +128,9 @@ def test_damaged_runs_give_one_line(trained, people, tmp_path, refused):
     command = "evaluate", tmp_path, people.root
     assert "no run.json" in refused(*command)
     description = json.loads(shutil.copy(trained.folder / "run.json", tmp_path / "run.json").read_text())
-    (tmp_path / "weights.safetensors").write_bytes((trained.folder / "weights.safetensors").read_bytes()[:99999])
+    (tmp_path / "weights.safetensors").write_bytes(
+        (trained.folder / "weights.safetensors").read_bytes()[:99999]
+    )
     assert "weights.safetensors: truncated" in refused(*command)
     (tmp_path / "run.json").write_text(json.dumps({**description, "version": 2}))
     assert "format 2 is newer" in refused(*command)
@@ -134,7 +144,9 @@ def test_scores_follow_their_definitions(trained, people, estimator):
     labels[:, 0, 0] += 0.25
     labels[:, 1] = np.nan
     labels[:, 2:, 2] += 0.045
-    scores = fastpose.evaluate(trained.folder, replace(people, recordings=(replace(take, joints=labels),)), device="cpu")
+    scores = fastpose.evaluate(
+        trained.folder, replace(people, recordings=(replace(take, joints=labels),)), device="cpu"
+    )
     assert scores.mpjpe_mm == pytest.approx((250 + 12 * 45) / 13, abs=0.01)
     assert scores.within_10cm == pytest.approx(100 * 12 / 13)
     assert scores.per_joint_mm["head"] == pytest.approx(250, abs=0.01) and scores.per_joint_mm["neck"] is None

@@ -27,7 +27,11 @@ def test_trunk_has_the_thesis_size(published):
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_recurrent_stacks_have_the_thesis_sizes(name):
     cell, layers, bidirectional = RECURRENCES[name]
-    gates, peepholes, directions = {"RNN": 1, "GRU": 3, "LSTM": 4}[cell], 3 * 128 * (cell == "LSTM"), 1 + bidirectional
+    gates, peepholes, directions = (
+        {"RNN": 1, "GRU": 3, "LSTM": 4}[cell],
+        3 * 128 * (cell == "LSTM"),
+        1 + bidirectional,
+    )
     inputs = [1024] + [128 * directions] * (layers - 1)
     expected = sum(directions * (gates * 128 * (width + 128 + 2) + peepholes) for width in inputs)
     assert size(Temporal(1024, RECURRENCES[name])) == expected
@@ -58,7 +62,9 @@ def test_only_the_forward_direction_carries_state():
     torch.testing.assert_close(later, stack(inputs)[0][:, 4:])
 
 
-@pytest.mark.parametrize(("head", "kind"), [*((PointHead(5), k) for k in ("distance", "l1", "l2")), (MixtureHead(5, 3), "l2")])
+@pytest.mark.parametrize(
+    ("head", "kind"), [*((PointHead(5), k) for k in ("distance", "l1", "l2")), (MixtureHead(5, 3), "l2")]
+)
 @pytest.mark.parametrize("junk", [0.0, float("nan"), float("inf")])
 def test_masked_labels_change_neither_loss_nor_gradient(head, kind, junk):
     outputs = torch.randn(2, 4, head.width, requires_grad=True)
@@ -79,7 +85,9 @@ def test_mixture_agrees_with_torch_distributions():
     outputs, targets = torch.randn(5, head.width), torch.randn(5, 4, 3) / 5
     log_weights, means, sigmas = head.mixture(outputs)
     d = torch.distributions
-    mixture = d.MixtureSameFamily(d.Categorical(logits=log_weights), d.Independent(d.Normal(means, sigmas[..., None]), 1))
+    mixture = d.MixtureSameFamily(
+        d.Categorical(logits=log_weights), d.Independent(d.Normal(means, sigmas[..., None]), 1)
+    )
     torch.testing.assert_close(head.losses(outputs, targets, "l2"), -mixture.log_prob(targets))
     torch.testing.assert_close(tuple(head(outputs)), (mixture.mean, mixture.variance.sum(-1).sqrt()))
 
@@ -102,7 +110,9 @@ def test_overlapped_windows_cover_each_frame_once(pieces, window):
     assert bool(found) == bool(pieces)
     if found:
         torch.testing.assert_close(torch.cat([part.offsets[0, :, 0] for part in found]), features.cumsum(0))
-        torch.testing.assert_close(torch.cat([part.spread[0, :, 0] for part in found]), features[:, 0].cumsum(0))
+        torch.testing.assert_close(
+            torch.cat([part.spread[0, :, 0] for part in found]), features[:, 0].cumsum(0)
+        )
 
 
 def test_mean_shift_finds_the_heavier_cluster():

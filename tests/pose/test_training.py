@@ -51,7 +51,9 @@ def test_training_learns_and_writes_a_run(trained, people):
     guess = 1000 * np.linalg.norm(unseen - known.mean(0), axis=-1).mean()
     assert fastpose.evaluate(trained.folder, people).mpjpe_mm < 0.6 * guess
     description = json.loads((trained.folder / "run.json").read_text())
-    assert description["version"] == 1 and {"model", "skeleton", "camera", "preprocessing"} <= set(description)
+    assert description["version"] == 1 and {"model", "skeleton", "camera", "preprocessing"} <= set(
+        description
+    )
     assert [stage["stage"] for stage in description["training"]["stages"]] == ["cnn", "recurrent", "joint"]
     files = {path.name for path in trained.folder.iterdir()} - {".lock"}
     assert files == {"run.json", "weights.safetensors", "metrics.csv", "tensorboard"}
@@ -83,7 +85,9 @@ def test_a_killed_and_resumed_run_equals_an_unbroken_one(people, tmp_path, monke
                 return forward(self, step)
 
             patch.setattr(stage, "forward", interrupted)
-            fastpose.train(people, "deep-bilstm", out, resume=True, checkpoint_seconds=0, progress=False, device="cpu")
+            fastpose.train(
+                people, "deep-bilstm", out, resume=True, checkpoint_seconds=0, progress=False, device="cpu"
+            )
     resumed = fastpose.train(people, "deep-bilstm", out, resume=True, **options)
     assert same(resumed.weights(), unbroken.weights())
     assert resumed.training["stages"] == unbroken.training["stages"]
@@ -98,7 +102,9 @@ def test_two_processes_write_one_run(people, tmp_path):
     command = ["-m", "fastpose", "train", people.root, "--model", "bilstm", "--out", tmp_path / "run", *FLAGS]
     steps = ["--cnn-steps", "2", "--recurrent-steps", "2", "--joint-steps", "2", "--checkpoint-seconds", "0"]
     environment = {**CHILD, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run([*launcher, *loopback, *command, *steps], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [*launcher, *loopback, *command, *steps], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("finished") == 1
     run = Run.read(tmp_path / "run")
@@ -142,12 +148,16 @@ def test_every_strategy_trains(people, frames, tmp_path, model, options, stages)
 
 def test_separate_training_leaves_the_pretrained_cnn_alone(trained, people, tmp_path):
     options = {"strategy": "separate", "cnn_steps": 0, "recurrent_steps": 3}
-    weights = fastpose.train(people, "deep-bilstm", tmp_path, init=trained.folder, **options, **TINY).weights()
+    weights = fastpose.train(
+        people, "deep-bilstm", tmp_path, init=trained.folder, **options, **TINY
+    ).weights()
     assert same(weights, trained.weights(), "trunk") and not same(weights, trained.weights(), "temporal")
 
 
 def test_fine_tuning_on_a_few_labels_of_another_skeleton(trained, people, tmp_path):
-    other = render("wave", tmp_path / "data", subjects=1, frames=20, camera=people.camera, skeleton=KINECT, seed=5)
+    other = render(
+        "wave", tmp_path / "data", subjects=1, frames=20, camera=people.camera, skeleton=KINECT, seed=5
+    )
     other = other.with_skeleton(replace(KINECT, names=KINECT.names[:8], bones=()))
     other.recordings[0].joints[np.arange(20) % 7 > 0] = np.nan
     run = fastpose.train(other, "cnn", tmp_path / "run", init=trained.folder, steps=2, **TINY)
@@ -216,7 +226,9 @@ def test_divergence_is_reported(people, tmp_path, monkeypatch):
     ],
 )
 def test_bad_options_are_refused_before_anything_is_written(people, tmp_path, refused, words, message):
-    assert message in refused("train", people.root, "--model", "lstm", "--out", tmp_path / "run", *words.split())
+    assert message in refused(
+        "train", people.root, "--model", "lstm", "--out", tmp_path / "run", *words.split()
+    )
     assert not (tmp_path / "run").exists()
 
 
