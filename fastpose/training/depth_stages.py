@@ -14,7 +14,7 @@ from fastpose.training.recipe import Recipe
 from fastpose.training.stage import Stage
 
 _EPOCHS, _LEAST_STEPS = 10, 2000
-_STORED_PASSES = 8  # augmented copies of the data whose features are stored, at most
+_STORED_PASSES = 16  # augmented copies of the data whose features are stored, at most
 _USES_OF_A_FEATURE = 8
 # Against the CNN stage's learning rate. Windows of one recording are alike, so joint steps are noisy.
 _JOINT_RATE = 0.03
@@ -109,7 +109,7 @@ class _WindowStage(_DepthStage):
 
 
 class RecurrentStage(_WindowStage):
-    """The trunk is frozen, so its features are computed once and a step costs a hundredth as much."""
+    """The trunk is frozen, so its features are computed once and a frame costs a thirtieth as much."""
 
     name = "recurrent"
     stored: StoredFeatures
@@ -176,9 +176,9 @@ def stages(network: DepthNetwork, recipe: Recipe, examples: Examples) -> list[St
             network, recipe, examples, rate, max(1, round(ratio * steps)) if given is None else given, share
         )
 
-    cnn = stage(CnnStage, rate, recipe.cnn_steps, 1, 0.76)
-    recurrent = stage(RecurrentStage, rate, recipe.recurrent_steps, 0.4, 0.14)
-    joint = stage(JointStage, _JOINT_RATE * rate, recipe.joint_steps, 0.025, 0.1)
+    cnn = stage(CnnStage, rate, recipe.cnn_steps, 1, 0.8)
+    recurrent = stage(RecurrentStage, rate, recipe.recurrent_steps, 0.4, 0.08)
+    joint = stage(JointStage, _JOINT_RATE * rate, recipe.joint_steps, 0.025, 0.12)
     scratch = stage(
         ScratchStage, rate, recipe.joint_steps, 2 * recipe.batch / (recipe.window * recipe.window_batch), 1
     )

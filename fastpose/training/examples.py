@@ -2,8 +2,9 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,36 +39,23 @@ class StoredFeatures:
     They lie in an unnamed file, so they may be larger than memory.
     """
 
-    def __init__(self, joints: int, capacity: int, scratch: Path):
-        row = np.dtype(
-            [
-                ("features", np.float32, FEATURES),
-                ("targets", np.float32, (joints, 3)),
-                ("mask", bool, joints),
-            ],
-            align=True,
-        )
+    def __init__(self, takes: Iterable[tuple[Tensor, Tensor, Tensor]], joints: int, scratch: Path):
+        """Each take is (T, 1024) features, (T, J, 3) targets and a (T, J) mask."""
+        columns = [("features", "f4", (FEATURES,)), ("targets", "f4", (joints, 3)), ("mask", "?", (joints,))]
+        row = np.dtype(columns, align=True)
+        self.lengths: list[int] = []
         with tempfile.TemporaryFile(dir=scratch) as file:
-            self._rows = np.memmap(file, row, "w+", shape=capacity)
-        self.starts = [0]
-
-    @property
-    def lengths(self) -> list[int]:
-        return np.diff(self.starts).tolist()
-
-    def append(self, features: Tensor, targets: Tensor, mask: Tensor) -> None:
-        self.starts.append(self.starts[-1] + len(features))
-        rows = self._rows[self.starts[-2] : self.starts[-1]]
-        rows["features"], rows["targets"], rows["mask"] = (
-            features.float().cpu().numpy(),
-            targets.numpy(),
-            mask.numpy(),
-        )
+            for take in takes:
+                file.write(np.rec.fromarrays([column.numpy() for column in take], row).tobytes())
+                self.lengths.append(len(take[0]))
+            file.flush()
+            self._rows = np.asarray(np.memmap(file, row, "r"))
+        self._starts = np.cumsum([0, *self.lengths])
 
     def batch(self, windows: np.ndarray) -> Windows:
         rows = np.zeros((len(windows), windows["length"].max()), self._rows.dtype)
         for row, (take, start, length, _) in zip(rows, windows.tolist(), strict=True):
-            row[:length] = self._rows[self.starts[take] + start :][:length]
+            row[:length] = self._rows[self._starts[take] + start :][:length]
         fields = (
             *(rows[name] for name in ("features", "targets", "mask")),
             windows["length"],
@@ -103,10 +91,10 @@ class Examples:
         batch = self.cropped.batch(self.frames[:: -(-len(self.frames) // 1000)])
         return batch.targets.sum((0, 1)) / batch.mask.sum((0, 1)).clamp(min=1)[:, None]
 
-    def shuffled_frames(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """`count` usable frames, each with its own augmentation; none comes twice before all have come once."""
-        passes = [rng.permutation(len(self.frames)) for _ in range(-(-count // len(self.frames)))]
-        frames = self.frames[np.concatenate(passes)[:count]]
+    def shuffled_frames(self, rng: np.random.Generator, size: int) -> np.ndarray:
+        """`size` usable frames, each with its own augmentation; none comes twice before all have come once."""
+        passes = [rng.permutation(len(self.frames)) for _ in range(-(-size // len(self.frames)))]
+        frames = self.frames[np.concatenate(passes)[:size]]
         frames["draws"] = rng.random(frames["draws"].shape, np.float32)
         return frames
 
@@ -154,16 +142,19 @@ class Examples:
         key = digest.digest(), frames, augmentation, seed
         if self._stored and self._stored[0] == key:
             return self._stored[1]
-        stored = StoredFeatures(len(self.split.training.skeleton), frames + _LONGEST_TAKE, self.scratch)
         rng, device = np.random.default_rng(seed), network.trunk.dense.weight.device
-        takes: list[np.ndarray] = []
-        while not stored.starts[-1] or (stored.starts[-1] < frames and spent() < _FEATURE_TIME):
-            takes = takes or data.shuffled_batches(self.cropped.lengths, _LONGEST_TAKE, 1, rng)
-            take = self.cropped.batch(takes.pop(), augmentation)
-            if take.mask.any():
-                with torch.no_grad():
-                    stored.append(
-                        frame_features(network, take.images[0].to(device)), take.targets[0], take.mask[0]
-                    )
-        self._stored = key, stored
-        return stored
+
+        def takes() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+            done, passes = 0, (data.shuffled_batches(self.cropped.lengths, _LONGEST_TAKE, 1, rng) for _ in count())
+            for window in chain.from_iterable(passes):
+                take = self.cropped.batch(window, augmentation)
+                if take.mask.any():
+                    features = frame_features(network, take.images[0].to(device))
+                    yield features.float().cpu(), take.targets[0], take.mask[0]
+                    done += len(features)
+                    if done >= frames or spent() >= _FEATURE_TIME:
+                        return
+
+        with torch.no_grad():
+            self._stored = key, StoredFeatures(takes(), len(self.split.training.skeleton), self.scratch)
+        return self._stored[1]

@@ -25,7 +25,8 @@ from fastpose.training.recipe import Recipe
 from fastpose.training.stage import Stage
 
 _LOG_EVERY = 25
-_STEPS_PER_VALIDATION = 100  # at least, so that short stages do not spend their time validating
+# At least, so that short stages do not spend their time validating.
+_STEPS_PER_VALIDATION, _SECONDS_PER_VALIDATION = 200, 15
 _MOST_VALIDATIONS = 4
 _BAR = "{desc:<9} {percentage:3.0f}%|{bar:24}| {elapsed}<{remaining}{postfix}"
 
@@ -127,7 +128,9 @@ class Trainer:
                 time.monotonic() - position.seconds
             )  # getting back here is not taken from the budget
         wrapped, stepper = fabric.setup(stage, optimizer)
-        validations = max(1, min(_MOST_VALIDATIONS, stage.steps // _STEPS_PER_VALIDATION))
+        seconds = deadline - self._deadline(stages, index - 1)
+        room = seconds // _SECONDS_PER_VALIDATION if self.recipe.minutes else stage.steps // _STEPS_PER_VALIDATION
+        validations = max(1, min(_MOST_VALIDATIONS, room))
         position.seconds = self._saved_at = self._clock()
         losses: list[Tensor] = []
         stage.train()

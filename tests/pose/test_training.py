@@ -177,9 +177,9 @@ def test_the_schedule_fits_a_time_budget(people, tmp_path, monkeypatch):
     monkeypatch.setattr(depth_stages._DepthStage, "loss", one_second_each)
     monkeypatch.setattr("fastpose.training.trainer.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     monkeypatch.setattr(depth_stages, "_STORED_PASSES", 1)
-    run = fastpose.train(people, "lstm", tmp_path, minutes=0.5, started=0.0, **TINY)
+    run = fastpose.train(people, "lstm", tmp_path, minutes=1, started=0.0, **{**TINY, "batch": 1})
     steps = [stage["steps"] for stage in run.training["stages"]]
-    assert sum(steps) == 30 and steps[0] > 20 and min(steps) > 1
+    assert sum(steps) == 60 and steps[0] == 48 and min(steps) > 1
     rates = [float(row["learning_rate"]) for row in logged(tmp_path) if row["stage"] == "cnn"]
     assert rates == sorted(rates, reverse=True) and rates[-1] < 0.1 * rates[0]
 
