@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastpose
-from fastpose.functional import spatial_messages
+from fastpose.functional import heatmap_targets, spatial_messages
 from fastpose.ops.spatial import cpu, reference
 from fastpose.ops.spatial.plan import make_plan
 from fastpose.runtime.cpu import kernels
@@ -145,6 +145,16 @@ def test_every_method_in_one_call(isa, batch, team):
     with threads(team):
         ours = results(spatial_messages, (maps, weight, bias))
     assert_within_promise(ours, results(by_definition, (maps, weight, bias), torch.float64))
+
+
+@pytest.mark.parametrize("peak", [0.01, 100])
+@pytest.mark.parametrize("bias", [1e-3, 1e-5, 1e-6])
+def test_a_message_that_falls_off_the_map(isa, peak, bias):
+    """Its round-off lands on the map all the same, and its gradients are far smaller than that."""
+    maps = peak * heatmap_targets([[[20.0, 10.0]]], (20, 24), sigma=0.5)
+    prior = heatmap_targets([[[38.0, 20.0]]], (41, 49), sigma=0.5).clamp(min=1e-12)
+    inputs = maps, prior.log(), torch.full((1, 1), math.log(bias * peak))
+    assert_within_promise(results(spatial_messages, inputs), results(by_definition, inputs, torch.float64))
 
 
 def test_softmax_maps_stay_in_float32(native):

@@ -37,7 +37,7 @@ class Forward : Pass<T, Stored> {
   using Base = Pass<T, Stored>;
   using V = Vector<T>;
   using Limits = std::numeric_limits<T>;
-  using Base::call, Base::convolver, Base::height, Base::n, Base::settings, Base::strips, Base::width;
+  using Base::call, Base::convolver, Base::header, Base::height, Base::n, Base::settings, Base::strips, Base::width;
 
  public:
   Forward(const Pass<T, Stored>& pass, int method, Address spectra, Address out)
@@ -80,7 +80,7 @@ class Forward : Pass<T, Stored> {
     bool started;  // `out` holds the log of earlier factors
     int spread;    // the product lies within 2^spread of 1 either way; 0 if it has no factor
     int shift;     // the true product is 2^shift times as large
-    double error;
+    double error;  // the estimate of round-off in the log-energy
   };
 
   const V* operand(V* scratch, Index source, Slot<T>& slot) const {
@@ -99,8 +99,10 @@ class Forward : Pass<T, Stored> {
     Stored* out = out_ + (sample.member * call.joints + joint.member) * height * width;
     const auto defer = [&] { cell.live = false, deferred_ = true, ++method; };
 
-    // No message exceeds the product of the norms.
-    const double bias = this->background(joint.member, source).first, norms = double(map[0][0]) * prior[0][0];
+    // No message exceeds the product of the Euclidean norms.
+    const auto x = this->norms_of(map), k = this->norms_of(prior);
+    const double norms = x.euclidean * k.euclidean;
+    const double bias = this->background(joint.member, source).first;
     if (!(norms + bias < largest_message)) {
       if (sizeof(T) == 4) return defer();
       std::fill_n(out, height * width, std::numeric_limits<Stored>::quiet_NaN());
@@ -110,40 +112,33 @@ class Forward : Pass<T, Stored> {
     const int low = std::ilogb(bias), high = std::ilogb(norms + bias);
     const int shift = (low + high) / 2, spread = (high - low) / 2 + 2;
     if (cell.spread + spread > -Limits::min_exponent) take_log(cell, product, out);
-    convolver.convolve(scratch + this->column_size, map + 1, prior + 1);
-    const auto [least, peak] = multiply_in(scratch, bias, std::ldexp(T(1), -shift), cell.spread == 0, product);
+    convolver.convolve(scratch + this->column_size, map + header, prior + header);
+    const T least = multiply_in(scratch, bias, std::ldexp(T(1), -shift), cell.spread == 0, product);
     cell.spread += spread, cell.shift += shift;
 
-    if (convolver.spreads_error()) {
-      const Accuracy& accuracy = settings.accuracy;
-      const double scale = std::min(accuracy.norm_factor * norms, accuracy.peak_factor * peak);
-      cell.error += Limits::epsilon() / 2 * scale / (std::max<T>(least, 0) + bias);
-      if (!(cell.error <= accuracy.tolerance)) return defer();
-    }
+    cell.error += this->round_off(x, k) / (std::max<T>(least, 0) + bias);
+    if (cell.error > settings.accuracy.tolerance) return defer();
     if (source == call.sources - 1) take_log(cell, product, out);
   }
 
-  // Multiplies the product by scale * (message + bias). Returns the message's least value and greatest magnitude.
-  std::pair<T, T> multiply_in(V* scratch, T bias, T scale, bool first, V* product) const {
+  // Multiplies the product by scale * (message + bias). Returns the message's least value.
+  T multiply_in(V* scratch, T bias, T scale, bool first, V* product) const {
     V *column = scratch, *work = scratch + this->column_size;
     const Index rows = height;
     const V floor = splat(bias * scale);
-    V lows = splat(Limits::infinity()), highs = -lows;
+    V lows = splat(Limits::infinity());
     for (Index strip = 0; strip < strips; ++strip, product += rows) {
       convolver.read(work, Plane::message, strip, column);
-      V low = lows, high = highs;
+      V low = lows;
       for (Index row = 0; row < rows; ++row) {
         prefetch(product + rows + row);
         const V message = column[row], factor = maximum(floor, message * scale + floor);
-        low = minimum(low, message), high = maximum(high, message);
+        low = minimum(low, message);
         product[row] = first ? factor : product[row] * factor;
       }
-      const auto inside = this->first_lanes(this->lanes_in(strip, width));
-      lows = inside ? low : lows, highs = inside ? high : highs;
+      lows = this->first_lanes(this->lanes_in(strip, width)) ? low : lows;
     }
-    T least = lows[0], peak = highs[0];
-    for (int lane = 1; lane < n; ++lane) least = std::min(least, lows[lane]), peak = std::max(peak, highs[lane]);
-    return {least, std::max(peak, -least)};
+    return -this->largest_lane(-lows);
   }
 
   // Moves the product into `out`.

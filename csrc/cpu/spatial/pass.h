@@ -22,7 +22,7 @@ template <class T, class Stored>
 class Pass {
  public:
   using V = Vector<T>;
-  static constexpr int n = lanes<T>;
+  static constexpr int n = lanes<T>, header = 2;
 
   Pass(const Settings& settings, const Convolver<T>& convolver, const Call& call, Stored)
       : settings(settings),
@@ -34,8 +34,42 @@ class Pass {
         column_size(std::max(height, settings.rows.taps)),
         scratch_size(column_size + convolver.scratch_size()) {}
 
-  // An operand is its plane's Euclidean norm in one vector, then the convolver's data.
-  Index operand_size(Plane plane) const { return 1 + convolver.operand_size(plane); }
+  // An operand is a header of its plane's norms, then the convolver's data.
+  struct Norms {
+    double sum, euclidean, largest;
+  };
+
+  // The norms of the magnitudes that it is given.
+  struct Gauge {
+    V sums{}, squares{}, highs{};
+
+    FASTPOSE_MATH void add(V magnitude) {
+      sums += magnitude, squares += magnitude * magnitude, highs = maximum(highs, magnitude);
+    }
+
+    // Squares may have underflowed, and a norm must not come out too small.
+    FASTPOSE_MATH Norms norms(Index count) const {
+      const T lost = count * std::numeric_limits<T>::min();
+      return {sum_of_lanes(sums), std::sqrt(sum_of_lanes(squares) + lost), largest_lane(highs)};
+    }
+  };
+
+  static Norms norms_of(const V* operand) {
+    Norms norms;
+    std::memcpy(&norms, operand, sizeof norms);
+    return norms;
+  }
+
+  Index operand_size(Plane plane) const { return header + convolver.operand_size(plane); }
+
+  // How far the convolution of two planes may be off at any pixel. It goes by the peak that their norms allow,
+  // because a peak that falls off the map still leaves its round-off there.
+  double round_off(const Norms& a, const Norms& b) const {
+    if (!convolver.spreads_error()) return 0;
+    const double peak = std::min(a.sum * b.largest, a.largest * b.sum);
+    return std::numeric_limits<T>::epsilon() / 2 *
+           std::min(settings.accuracy.peak_factor * peak, settings.accuracy.norm_factor * a.euclidean * b.euclidean);
+  }
 
   // Where a map or the used part of a prior lies in its tensor, or in its gradient's.
   struct Region {
@@ -61,7 +95,7 @@ class Pass {
     const T beta = settings.beta, scale = 1 / settings.beta;
     const V eps = splat(T(settings.eps));
     V* column = scratch;
-    V squares{};
+    Gauge gauge;
     for (Index strip = 0; strip * n < area.columns; ++strip) {
       const Stored* from = tensor(plane) + area.offset + strip * n;
       const int count = lanes_in(strip, area.columns);
@@ -70,7 +104,7 @@ class Pass {
       const auto fill = [&](auto value_at) {
         for (Index row = 0; row < area.rows; ++row) {
           const V value = inside ? value_at(row) : V{};
-          squares += value * value;
+          gauge.add(value);
           column[row] = value;
         }
       };
@@ -85,15 +119,15 @@ class Pass {
           largest = maximum(z, largest);
           column[row] = exp(minimum(z, -z));
         }
-        if (sum_of_lanes(inside ? largest - T(small_softplus) : V{}) == 0)
+        if (largest_lane(inside ? largest - T(small_softplus) : V{}) == 0)
           fill([&](Index row) { return log1p_of_small(column[row]) * scale; });
         else fill([&](Index row) { return relu(input(row)) + log1p_of_fraction(column[row]) * scale; });
       }
       convolver.write(scratch + column_size, plane, strip, column);
     }
-    convolver.save(scratch + column_size, plane, operand + 1);
-    // Squares may have underflowed, and the norm must not come out too small.
-    operand[0] = splat(std::sqrt(sum_of_lanes(squares) + area.rows * area.columns * std::numeric_limits<T>::min()));
+    convolver.save(scratch + column_size, plane, operand + header);
+    const Norms norms = gauge.norms(area.rows * area.columns);
+    std::memcpy(operand, &norms, sizeof norms);
   }
 
   // softplus(bias) and its derivative.
@@ -135,6 +169,12 @@ class Pass {
     T total = 0;
     for (int i = 0; i < n; ++i) total += vector[i];
     return total;
+  }
+
+  static FASTPOSE_MATH T largest_lane(V vector) {
+    T largest = vector[0];
+    for (int i = 1; i < n; ++i) largest = std::max(largest, vector[i]);
+    return largest;
   }
 
   static FASTPOSE_MATH V fetch(const Stored* from, int count) {

@@ -31,7 +31,7 @@ struct alignas(64) Slot {
   Index member;  // the sample or the joint
   Index step;    // to the plane that comes next, for `make_operand`
   bool fresh;    // nothing has used it yet, and its operand is not made
-  double dbias;
+  double dbias, variance;  // the latter of the gradient's round-off
 };
 
 // Samples meet joints in a table. A sweep keeps the operands of the shorter side, and takes those of the other a
@@ -80,7 +80,7 @@ class Sweep {
         slot->plane = of_samples ? Plane::map : Plane::prior;
         slot->member = members[i];
         slot->step = (members[last ? all.begin : i + 1] - members[i]) * sources_ + last;
-        slot->fresh = true, slot->dbias = 0;
+        slot->fresh = true, slot->dbias = slot->variance = 0;
       }
       return slot;
     };
