@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 # A float32 transform is off by about `e` at every pixel, and the log divides that by the message:
-#     e = UNIT_ROUNDOFF * min(NORM_FACTOR * |map|_2 * |prior|_2, PEAK_FACTOR * max(message))
+#     e = UNIT_ROUNDOFF * min(NORM_FACTOR * |map|_2 * |prior|_2, PEAK_FACTOR * peak)
+# where `peak` bounds the whole convolution: a peak that falls off the map still leaves its round-off there.
 # A (sample, joint) is redone in float64 unless the sum over sources of e / (message + bias) <= TOLERANCE.
 UNIT_ROUNDOFF = 2.0**-24
 NORM_FACTOR = 6.0
