@@ -1,12 +1,15 @@
 """The options of `pytest bench`, and what it adds to pytest-benchmark's JSON and to the terminal."""
 
+import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from bench import case_files, machine
 from bench.recording import Entry, Recording
 from bench.report import terminal
+from bench.report.results import compact
 from bench.tunings import swept
 from fastpose.runtime import cpu
 
@@ -24,6 +27,7 @@ CPU_SETS = (
 )
 GPU_SETS = "grid", "spatial", "gpu-large", "gpu-trunk"
 ENTRIES, RECORDING = pytest.StashKey[list[Entry]](), pytest.StashKey[Recording]()
+SAVED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser):
@@ -35,7 +39,7 @@ def pytest_addoption(parser):
     add("--device", help="run every case on this device: cpu, cuda or cuda:N")
     add("--dtype", help="run every case in this dtype; the 16-bit ones mean autocast")
     add("--rounds", type=int, default=7, help="how often the contenders take turns (default 7)")
-    add("--seconds", type=float, default=0.25, help="time for each contender, over all rounds (default 0.25)")
+    add("--seconds", type=float, default=0.2, help="time for each contender, over all rounds (default 0.2)")
     add("--shape-seed", type=int, default=0, help="seed of the set of random shapes (default 0)")
     add("--sweep", action="store_true", help="also time each tuning choice of the GPU kernels")
 
@@ -52,6 +56,16 @@ def pytest_configure(config):
     config.stash[ENTRIES] = entries = list(_entries(option))
     if cpu.refusal() and not all(entry.case.on_gpu for entry in entries):
         raise pytest.UsageError(cpu.refusal())
+    if isinstance(
+        option.benchmark_json, Path
+    ):  # It is opened only at the end, when a failure would lose the run.
+        option.benchmark_json.parent.mkdir(parents=True, exist_ok=True)
+
+
+def pytest_unconfigure(config):
+    path = getattr(config.option, "benchmark_json", None)
+    if isinstance(path, Path) and config.stash.get(SAVED, False):
+        path.write_bytes(compact(json.loads(path.read_bytes())))
 
 
 def _entries(option):
@@ -103,6 +117,7 @@ def pytest_benchmark_update_commit_info(commit_info):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_benchmark_update_json(config, output_json):
+    config.stash[SAVED] = True
     output_json["fastpose"] = config.stash[RECORDING].summary()
     for benchmark in output_json["benchmarks"]:
         benchmark["options"] = {}

@@ -18,7 +18,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from bench import CHECKOUT
-from bench.report.results import FORMAT
+from bench.report.results import FORMAT, compact
 from bench.stages import GRACE, Stage
 
 PARTS = "tests", "sanitizer", "benchmarks", "sweep"
@@ -153,9 +153,7 @@ class Session:
         print(f"== {name}: {result['outcome']}", flush=True)
         logs = [path for stage in self.stages if (path := self.scratch / f"{stage}.log").exists()]
         files = {
-            ".json": json.dumps(self.document, separators=(",", ":"))
-            .replace('{"group"', '\n{"group"')
-            .encode(),
+            ".json": compact(self.document),
             ".log": b"".join(
                 f"\n== {path.stem}\n".encode() + path.read_bytes()[-1_000_000:] for path in logs
             ),

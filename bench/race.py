@@ -26,7 +26,7 @@ _LEAST_ALLOWANCE = 0.25
 @dataclass
 class Result:
     samples: list[float] = field(default_factory=list)  # Seconds per call, one entry per round.
-    first_call: float = 0.0
+    first_call: float = 0.0  # With the set-up, where kernels may be compiled.
     peak_bytes: int | None = None
     kernel: str = ""
     error: Exception | None = None
@@ -57,8 +57,8 @@ def race(case: Case, contenders: Sequence[Contender], rounds: int, seconds: floa
         expected = _results(_build(exact.reference))
         for contender in contenders:
             with attempt(contender.name) as result:
-                runner = runners[contender.name] = _build(contender.build)
                 start = perf_counter()
+                runner = runners[contender.name] = _build(contender.build)
                 found = _results(runner)
                 result.first_call, result.kernel = perf_counter() - start, runner.kernel
                 if contender.role != "baseline":

@@ -55,7 +55,7 @@ class Entry:
                 "series": replace(case, batch=1).describe(),
                 "flops": case.flops(),
                 "first_call": round(result.first_call, 3),
-                "kernel": result.kernel,
+                "kernel": result.kernel if case.on_gpu else None,
             }
         return {key: value for key, value in facts.items() if value not in (None, "")}
 

@@ -1,8 +1,9 @@
 """The spatial model and the heat-map decoder."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from fastpose.nn import SpatialModel
 
 # Above this many multiply-adds direct convolution takes seconds, so it runs only where a case asks for it.
 _DIRECT_LIMIT = 3e8
+# Large histogram priors take longer to make than to time.
+_workload = lru_cache(1)(spatial.workload)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +73,7 @@ class Spatial(Case):
 
     def _workload(self) -> tuple[SpatialModel, Tensor]:
         size = self.height, self.width
-        layer, maps = spatial.workload(self.joints, size, self.batch, self._kernel_size, self.precise)
+        layer, maps = deepcopy(_workload(self.joints, size, self.batch, self._kernel_size, self.precise))
         return layer.to(**self.placement), maps.to(**self.placement).requires_grad_(self.training)
 
     def _run(self, wrap: Callable[[SpatialModel], nn.Module]) -> Runner:

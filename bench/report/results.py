@@ -91,6 +91,11 @@ class Run(NamedTuple):
         return timing.flops / timing.seconds / self.fma_limit
 
 
+def compact(document: dict[str, Any]) -> bytes:
+    """JSON with one line for each benchmark, which is half the size of pytest-benchmark's and easy to diff."""
+    return json.dumps(document, separators=(",", ":")).replace('{"group":', '\n{"group":').encode() + b"\n"
+
+
 def read(path: Path) -> Run:
     try:
         document = json.loads(path.read_bytes())

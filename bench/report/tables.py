@@ -18,6 +18,8 @@ from bench.report.results import (
     speedups,
 )
 
+_MEASURABLE_BYTES = 4 << 20  # Below this, whole pages blur a ratio of two peaks.
+
 
 def text(words: str) -> str:
     """`words` as nothing but text: no markup, HTML, link or new table cell."""
@@ -158,7 +160,9 @@ def _growth(run: Run) -> Iterator[str]:
             before = {timing.contender: timing for timing in few}
             for after in many:
                 first = before.get(after.contender)
-                if first and small < large and first.peak_bytes and after.peak_bytes:
+                if not first or small == large or after.role not in ("ours", "peer"):
+                    continue
+                if first.peak_bytes and after.peak_bytes and after.peak_bytes > _MEASURABLE_BYTES:
                     activations = max(0, after.peak_bytes - first.peak_bytes) * large / (large - small)
                     growth = large / small, after.seconds / first.seconds, after.peak_bytes / first.peak_bytes
                     labels = after.case, after.setting, after.contender
@@ -175,6 +179,6 @@ def _kernels(run: Run) -> Iterator[str]:
     rows = [
         [ours.case, ours.setting, ours.kernel, f"{ours.first_call:.2f}"]
         for ours, *_ in races(run.timings)
-        if ours.kernel and ours.device != "cpu"
+        if ours.kernel
     ]
-    yield table(["Case", "Setting", "What fastpose.explain says", "First call, s"], rows, 3)
+    yield table(["Case", "Setting", "What fastpose.explain says", "Set-up and first call, s"], rows, 3)
