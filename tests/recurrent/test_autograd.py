@@ -62,10 +62,9 @@ def test_second_derivatives(native, cell):
     layer = make_layer(cell, 2, 2, 2, bidirectional=True).double()
 
     def twice_with_one_weight(x, weight):
-        call = lambda *inputs: functional_call(
-            layer, {"weight_hh_l0": weight, "weight_hh_l1": weight}, inputs
-        )  # noqa: E731
-        return call(x, call(x)[1])[0]
+        tied = {"weight_hh_l0": weight, "weight_hh_l1": weight}
+        _, state = functional_call(layer, tied, x)
+        return functional_call(layer, tied, (x, state))[0]
 
     inputs = (
         torch.randn(2, 1, 2).double().requires_grad_(),

@@ -50,7 +50,7 @@ def test_compile_makes_one_graph_for_every_size(native, cell):
         options = torch.randint(0, steps + 1, (batch,)), torch.rand(shape) < 0.2
         inputs = torch.randn(*shape, 5), random_state(model.layer, batch), *options
         assert_same(results(compiled, *inputs), results(model, *inputs))
-    assert counter.graphs[0].code.count("fastpose.recurrent") == 1
+    assert counter.graphs[-1].code.count("fastpose.recurrent") == 1
 
 
 @torch._dynamo.config.patch(allow_rnn=True)

@@ -51,7 +51,8 @@ def _direction(
     order = slice(None, None, -1 if reverse else 1)
     for t in range(len(projected))[order]:
         h, c = _zero_where(reset, t, h, c)
-        next_h, next_c = step(cell, projected[t], *_zero_where(dead, t, h, c), weights)
+        live_h, live_c = _zero_where(dead, t, h, c)
+        next_h, next_c = step(cell, projected[t], live_h, live_c, weights)
         history.append(_zero_where(dead, t, next_h, next_c))
         h, c = (next_h, next_c) if dead is None else (h.where(dead[t], next_h), c.where(dead[t], next_c))
     y, cells = map(torch.stack, zip(*history[order], strict=True))

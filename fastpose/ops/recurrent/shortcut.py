@@ -47,8 +47,9 @@ def identify(settings: tuple[Any, ...], x: Any, h: Any, c: Any, weights: Sequenc
     ):
         return None
     differentiating = torch.is_grad_enabled()
-    frozen = type(weights) is FrozenWeights
-    key, addresses = [settings, frozen and weights.signature, torch.get_num_threads()], []
+    frozen = weights.signature if type(weights) is FrozenWeights else None
+    key: list[Any] = [settings, frozen, torch.get_num_threads()]
+    addresses = []
     for tensor in (x, h, c) if frozen else chain((x, h, c), *weights):
         address = 0
         if tensor is not None:
@@ -59,8 +60,7 @@ def identify(settings: tuple[Any, ...], x: Any, h: Any, c: Any, weights: Sequenc
                 or tensor.is_neg()
             ):
                 return None
-            key.append(tensor.shape)
-        key.append(address and tensor.dtype)
+        key.append(None if tensor is None else (tensor.shape, tensor.dtype))
         addresses.append(address)
     return Call(tuple(key), addresses)
 
