@@ -1,6 +1,6 @@
 """The kernels as functions."""
 
-from fastpose.ops.conv_pool.function import conv_relu_pool
+from fastpose.ops.conv_pool.interface import conv_relu_pool
 from fastpose.ops.heatmaps.decode import decode_heatmaps
 from fastpose.ops.heatmaps.targets import heatmap_loss, heatmap_targets, spatial_softmax
 from fastpose.ops.recurrent.functional import lstm_cell, lstm_scan

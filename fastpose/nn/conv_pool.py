@@ -5,19 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastpose.ops.conv_pool import function
+from fastpose.nn.frozen import Freezable
+from fastpose.ops.conv_pool import interface
 from fastpose.ops.conv_pool.plan import checked_dropout, checked_padding
-from fastpose.runtime.packing import PackedWeight
 
 
-class ConvReluPool(nn.Conv2d):
+class ConvReluPool(Freezable, nn.Conv2d):
     """Conv2d, ReLU, MaxPool2d(2) and Dropout, with the parameters and initialisation of the Conv2d.
 
     (N, in_channels, H, W) -> (N, out_channels, H', W'), channels-last.
     """
 
     padding: tuple[int, int]
-    _packed: PackedWeight | None = None
 
     def __init__(
         self,
@@ -41,13 +40,11 @@ class ConvReluPool(nn.Conv2d):
         return self.weight, self.bias, self.padding, self.dropout if self.training else 0.0
 
     def forward(self, input: Tensor) -> Tensor:
-        return function.run(input, *self._arguments(), self._packed and self._packed.of(self.weight))
+        arguments = self._arguments()
+        return interface.run(input, *arguments, self._kept_for(arguments[0]))
 
     def _explain(self, input: Tensor) -> str:
-        return function.describe(input, *self._arguments())
-
-    def _freeze(self) -> None:
-        self._packed = PackedWeight()
+        return interface.describe(input, *self._arguments())
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dropout={self.dropout}" if self.dropout else "")

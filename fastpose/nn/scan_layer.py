@@ -2,28 +2,17 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
 
 import torch
 from torch import nn
 
+from fastpose.nn.frozen import Freezable
 from fastpose.ops.recurrent import interface
 from fastpose.ops.recurrent.interface import Network
 from fastpose.ops.recurrent.scan import Weights
 
 
-class _Kept:
-    """A frozen layer's network, with all that was packed from it. Copies and pickles start empty."""
-
-    network: Network | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Kept, ()
-
-
-class ScanLayer(nn.Module):
-    _kept: _Kept | None = None
-
+class ScanLayer(Freezable):
     def _describe(self) -> Network:
         raise NotImplementedError
 
@@ -41,24 +30,9 @@ class ScanLayer(nn.Module):
         kept = self._kept
         if kept is None or torch.compiler.is_compiling():
             return self._describe()
-        if kept.network is None:
-            kept.network = interface.frozen(self._describe())
-        return kept.network
-
-    def _freeze(self) -> None:
-        self._kept = _Kept()
-
-    def _forget(self) -> None:
-        if self._kept is not None:
-            self._kept = _Kept()
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._forget()
-        return super()._apply(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._forget()
-        super()._load_from_state_dict(*args, **kwargs)
+        if Network not in kept:
+            kept[Network] = interface.frozen(self._describe())
+        return kept[Network]
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot call our kernels, so it gets torch's layer on the same parameters."""

@@ -1,5 +1,6 @@
 """Compares conv_relu_pool and its gradients with stock torch layers."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -62,3 +63,22 @@ def assert_matches_torch(tensors, padding, autocast=None):
     for name, *values in zip(NAMES, ours, theirs, exact, strict=False):
         assert values[0].dtype == values[1].dtype, name
         assert_as_accurate(*values, name)
+
+
+def assert_dropout_is_fair_and_reaches_the_gradients(tensors):
+    tensors[2] += 20
+    cotangent = clear_cotangent(tensors, 0, 1e-4).to(tensors[0].device)
+    dropping = partial(conv_relu_pool, dropout=0.25)
+    torch.manual_seed(1)
+    ours, other = results(dropping, tensors, 0, cotangent), dropping(*tensors)
+    torch.manual_seed(1)
+    assert torch.equal(dropping(*tensors), ours[0])
+
+    kept = ours[0] != 0
+    expected = results(lambda *x, padding: stock(*x) * kept / 0.75, tensors, 0, cotangent)
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3)
+    spread = 2 / kept.numel() ** 0.5  # about four standard deviations
+    assert abs(kept.float().mean() - 0.75) < spread
+    for neighbour in (other != 0, *(kept.roll(1, axis) for axis in range(4))):
+        assert abs((kept & neighbour).float().mean() - 0.75**2) < 1.5 * spread
+    assert not conv_relu_pool(*tensors, dropout=1).any()

@@ -6,7 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastpose.functional import conv_relu_pool
-from tests.conv_pool.comparison import THESIS, Case, assert_matches_torch, results, stock
+from tests.conv_pool.comparison import (
+    THESIS,
+    Case,
+    assert_dropout_is_fair_and_reaches_the_gradients,
+    assert_matches_torch,
+    results,
+    stock,
+)
 
 CASES = [
     *THESIS,
@@ -103,3 +110,21 @@ def test_threads_change_only_the_order_of_the_weight_sums(native, set_threads, c
     assert all(map(torch.equal, runs[1], runs[2]))
     assert all(map(torch.equal, runs[0][:2], runs[1][:2]))
     torch.testing.assert_close(runs[0][2:], runs[1][2:], rtol=0, atol=1e-6 * runs[0][2].abs().max().item())
+
+
+@pytest.mark.parametrize("channels", [1, 10])
+def test_dropout(isa, channels):
+    assert_dropout_is_fair_and_reaches_the_gradients(Case(4, channels, (50, 42), 75, (3, 3)).tensors())
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_each_gradient_alone(isa, which):
+    tensors = Case(2, 20, (9, 12), 7, (3, 3)).tensors()
+    expected = results(conv_relu_pool, tensors, 0, torch.ones(2, 7, 3, 5))[1 + which]
+    tensors[which].requires_grad_()
+    conv_relu_pool(*tensors).sum().backward()
+    assert torch.equal(tensors[which].grad, expected)
+
+
+def test_sums_over_a_long_batch_stay_accurate(native):
+    assert_matches_torch(Case(600, 1, (40, 40), 4, (3, 3)).tensors(), 0)

@@ -107,8 +107,8 @@ class Share {
           __builtin_prefetch(dout.winners + at[i] + f + width * filters);
           const auto [value, winner] = read_gradient(dout, at[i] + f, count);
           const Integers offset = origin[i] + ((winner & 2) != 0 ? y_pitch : 0) + ((winner & 1) != 0 ? x_pitch : 0);
-          total += values[i] = winner == inactive ? Floats{} : value;
-          offsets[i] = winner == inactive ? -1 : offset;
+          total += values[i] = winner >= inactive ? Floats{} : value;
+          offsets[i] = winner >= inactive ? -1 : offset;
         }
         for (int i = present; i < width; ++i) values[i] = Floats{}, offsets[i] = Integers{} - 1;
         if (add_to_bias)

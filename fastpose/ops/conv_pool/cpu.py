@@ -5,22 +5,29 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastpose.ops.conv_pool.plan import Gradients, NotFiniteError, Plan
+from fastpose.ops.conv_pool.plan import Gradients, NotFiniteError, Packed, Plan, channels_last
 from fastpose.runtime import cpu
-from fastpose.runtime.packing import Packed
 
 _DTYPES = (torch.float32, torch.bfloat16)
 # The backward pass keeps offsets into filters and lists in 32 bits.
 _MOST_FILTERS, _MOST_TAPS = 1 << 16, 1 << 14
 
 
-def refusal(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+def unsupported(plan: Plan, input: Tensor) -> str | None:
     for dtype in (plan.dtype, input.dtype):
         if dtype not in _DTYPES:
             return f"the CPU kernels take float32 and bfloat16, not {dtype}"
     if plan.shape.filters > _MOST_FILTERS or plan.shape.kernel_height * plan.shape.kernel_width > _MOST_TAPS:
         return f"the CPU kernels take up to {_MOST_FILTERS} filters of {_MOST_TAPS} taps"
-    return cpu.refusal()
+    return None
+
+
+def refusal(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    return unsupported(plan, input) or cpu.refusal()
+
+
+def disadvantage(plan: Plan, input: Tensor) -> str | None:
+    return None
 
 
 def describe(plan: Plan) -> str:
@@ -34,13 +41,11 @@ def _paired(plan: Plan) -> bool:
 
 def _empty(size: tuple[int, int, int, int], dtype: torch.dtype) -> Tensor:
     """Channels-last, and no view, so that autograd lets it be changed in place."""
-    _, channels, height, width = size
-    strides = height * width * channels, 1, width * channels, channels
-    return cpu.empty(size, torch.empty(0, dtype=dtype, device="cpu")).as_strided_(size, strides)
+    return cpu.empty(size, torch.empty(0, dtype=dtype, device="cpu")).as_strided_(size, channels_last(size))
 
 
-def _dense(tensor: Tensor, channels_last: bool) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
+def _dense(tensor: Tensor, last: bool) -> Tensor:
+    layout = torch.channels_last if last else torch.contiguous_format
     return tensor.contiguous(memory_format=layout)
 
 

@@ -6,8 +6,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fastpose.runtime.packing import Packed
-
 # A winner is 2 * row + column within the pooling window, or this where ReLU or dropout made the output zero.
 INACTIVE = 4
 
@@ -57,6 +55,8 @@ class Plan(NamedTuple):
 
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+# Where a frozen layer lets a back end keep what it derives from the weight.
+Packed = dict[object, Tensor]
 
 
 class NotFiniteError(ArithmeticError):
@@ -67,6 +67,9 @@ class Kernels(Protocol):
     """A back end. Tensors arrive checked, in any layout; outputs and winners are channels-last."""
 
     def refusal(self, plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None: ...
+
+    def disadvantage(self, plan: Plan, input: Tensor) -> str | None:
+        """Why "auto" should take torch's ops although the kernels could run."""
 
     def describe(self, plan: Plan) -> str: ...
 
@@ -84,6 +87,16 @@ class Kernels(Protocol):
     def backward(
         self, plan: Plan, input: Tensor, weight: Tensor, winners: Tensor, dout: Tensor, needed: Sequence[bool]
     ) -> Gradients: ...
+
+
+def channels_last(size: Sequence[int]) -> tuple[int, int, int, int]:
+    """The strides of that layout."""
+    _, channels, height, width = size
+    return height * width * channels, 1, width * channels, channels
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def checked_padding(padding: int | Sequence[int]) -> tuple[int, int]:

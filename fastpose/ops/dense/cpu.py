@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from fastpose.runtime import cpu
-from fastpose.runtime.packing import Packed
 
 # With more rows than this, arithmetic outweighs reading the weight, and few inputs are zero in all of them.
 FEW_ROWS = 4
+
+# A frozen layer's transposed weight by dtype, or None if it is not finite.
+Packed = dict[object, Tensor | None]
 
 
 def _launch(

@@ -10,7 +10,6 @@ from fastpose.ops.dense import cpu
 from fastpose.runtime import backend
 from fastpose.runtime.cpu import refusal as build_refusal
 from fastpose.runtime.derivatives import needs_reference
-from fastpose.runtime.packing import Packed
 
 # Below this, the cost of a call through Python outweighs the gain.
 _LEAST_WEIGHTS = 1 << 18
@@ -65,7 +64,7 @@ class Dense(torch.autograd.Function):
         )
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None, packed: Packed | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, packed: cpu.Packed | None = None) -> Tensor:
     """`torch.nn.functional.linear`, which also reports any bad argument."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or refusal(input, weight, bias):
         return F.linear(input, weight, bias)
