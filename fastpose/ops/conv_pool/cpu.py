@@ -1,6 +1,7 @@
 """Launches the SIMD kernels of csrc/cpu/conv_pool."""
 
 from collections.abc import Sequence
+from math import prod
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fastpose.runtime import cpu
 _DTYPES = (torch.float32, torch.bfloat16)
 # The backward pass keeps offsets into filters and lists in 32 bits.
 _MOST_FILTERS, _MOST_TAPS = 1 << 16, 1 << 14
+_MANY_WEIGHTS, _FEW_PIXELS = 1 << 20, 64
 
 
 def unsupported(plan: Plan, input: Tensor) -> str | None:
@@ -27,6 +29,11 @@ def refusal(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> s
 
 
 def disadvantage(plan: Plan, input: Tensor) -> str | None:
+    shape = plan.shape
+    if shape.kernel_height * shape.kernel_width == 1 and not torch.is_grad_enabled():
+        return "oneDNN is faster at 1 x 1 kernels, where Winograd's transforms save nothing"
+    if prod(shape.weight) >= _MANY_WEIGHTS and prod(shape.output) < _FEW_PIXELS * shape.filters:
+        return "oneDNN is faster where so few pixels must repay the transform of so many weights"
     return None
 
 
