@@ -32,7 +32,7 @@ lint: setup
 	$(BIN)/mypy
 
 sanitize: setup
-	FASTPOSE_ISAS=$(SANITIZED) CPPFLAGS='-fsanitize=address' LDFLAGS='-fsanitize=address' \
+	FASTPOSE_ISAS=$(SANITIZED) FASTPOSE_CXXFLAGS='-Og -fsanitize=address' \
 		$(BUILD) --build-lib build/asan --build-temp build/asan/objects
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(PYTEST) -p tests.sanitizer --capture=sys

@@ -19,6 +19,8 @@ if platform.machine() == "x86_64":
 
 # Apple's compiler has no OpenMP run time, so the kernels use one thread there.
 OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
+# These come last, so that a sanitizer's build can lower the optimisation, which CXXFLAGS cannot.
+EXTRA_FLAGS = os.environ.get("FASTPOSE_CXXFLAGS", "").split()
 
 
 def extension(isa: str) -> Pybind11Extension:
@@ -29,8 +31,8 @@ def extension(isa: str) -> Pybind11Extension:
         include_dirs=["csrc"],
         define_macros=[("FASTPOSE_MODULE", f"_cpu_{isa}")],
         cxx_std=17,
-        extra_compile_args=["-O3", "-fno-wrapv", "-ffp-contract=fast", *OPENMP, *ISAS[isa]],
-        extra_link_args=OPENMP,
+        extra_compile_args=["-O3", "-fno-wrapv", "-ffp-contract=fast", *OPENMP, *ISAS[isa], *EXTRA_FLAGS],
+        extra_link_args=[*OPENMP, *EXTRA_FLAGS],
     )
 
 
