@@ -146,6 +146,15 @@ def test_a_sweep_applies_each_choice_and_skips_those_that_refuse():
     assert seen == {(1, "native"), (2, "native")} and tuning.current(Tuning) == Tuning()
 
 
+@pytest.mark.parametrize(("layer", "keys"), [("LSTM", STACK), ("SpatialModel", MAPS)])
+def test_the_sweep_of_each_op_is_rehearsed(layer, keys):
+    case = FAMILIES[layer](layer=layer, **keys)
+    candidates = pytest.importorskip(case.TUNED_BY).SWEEP
+    results = race(case, list(tunings.swept(case, list(case.entrants()))), 1, 0)
+    assert len(results) == len({type(candidates[0])(), *candidates})
+    assert all(result.samples for result in results.values())
+
+
 @pytest.mark.gpu
 def test_contenders_in_graphs_agree_with_torch():
     for mode in "infer", "train":
