@@ -31,6 +31,8 @@ BENCHMARKS = {
     "trunk": ["--cases=gpu-trunk"],
     "large": ["--cases=gpu-large"],
 }
+# A word in the names of each op's cases. Every tuning compiles, so one op must not use up the others' time.
+SWEEPS = {"recurrent": "LSTM", "spatial": "joints", "conv-pool": "ConvReluPool"}
 REHEARSAL = {"tiny": ["--cases=tiny", "--rounds=2", "--seconds=0"]}
 _CHECKS_SHARE = 0.4  # Of the time, when there is also something to measure.
 
@@ -205,7 +207,8 @@ def main() -> int:
     parts = set(args.only or PARTS[:3]) | ({"sweep"} if args.sweep else set())
     runs = dict(REHEARSAL if args.rehearse else BENCHMARKS) if "benchmarks" in parts else {}
     if "sweep" in parts:
-        runs["sweep"] = [*(REHEARSAL["tiny"] if args.rehearse else ["--cases=sweep"]), "--sweep"]
+        cases = REHEARSAL["tiny"] if args.rehearse else ["--cases=sweep"]
+        runs |= {f"sweep-{op}": [*cases, "--sweep", "-k", word] for op, word in SWEEPS.items()}
     # Stages must hear interrupts even if a shell started us in the background, and must end when we are ended.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.default_int_handler)

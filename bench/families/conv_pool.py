@@ -12,6 +12,8 @@ from bench.peers import stock
 
 @dataclass(frozen=True, kw_only=True)
 class ConvPool(Case):
+    TUNED_BY = "fastpose.ops.conv_pool.gpu"
+
     input: int
     channels: int
     kernel: int
