@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastpose import functional as functional
     from fastpose import nn as nn
-    from fastpose.evaluation.scores import evaluate as evaluate
-    from fastpose.inference.estimator import load as load
+    from fastpose.dispatch import evaluate as evaluate
+    from fastpose.dispatch import load as load
+    from fastpose.dispatch import train as train
     from fastpose.nn.explain import explain as explain
     from fastpose.nn.freeze import freeze as freeze
     from fastpose.nn.swap import convert as convert
     from fastpose.nn.swap import revert as revert
     from fastpose.runtime.backend import backend as backend
-    from fastpose.training.train import train as train
 
 __version__ = "0.1.0"
 
@@ -24,14 +24,14 @@ _SUBMODULES = ("functional", "nn")
 _HOMES = {
     "backend": "runtime.backend",
     "convert": "nn.swap",
-    "evaluate": "evaluation.scores",
+    "evaluate": "dispatch",
     "explain": "nn.explain",
     "freeze": "nn.freeze",
-    "load": "inference.estimator",
+    "load": "dispatch",
     "revert": "nn.swap",
-    "train": "training.train",
+    "train": "dispatch",
 }
-__all__ = [*_SUBMODULES, *_HOMES]  # noqa: PLE0604
+__all__ = [*_SUBMODULES, *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

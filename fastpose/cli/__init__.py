@@ -18,7 +18,7 @@ COMMANDS = {
     "render": "render depth video with exact labels from BVH or built-in motion",
     "train": "train a model on a data set",
     "evaluate": "score a run against labels",
-    "predict": "estimate the poses in a recording",
+    "predict": "estimate the poses in a recording, pictures or a video",
     "tables": "rerun the thesis's tables 4.1 to 4.3 on a data set",
     "info": "show versions, devices and the kernels that would run",
 }

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from fastpose.data.rendering import render
     from fastpose.evaluation.speed import compare
     from fastpose.inference.estimator import choose_device
-    from fastpose.training.train import check_unused
+    from fastpose.training.lifecycle import check_unused
 
     names = (Path("fastpose-demo" + f"-{number}" * (number > 1)) for number in count(1))
     out, device = args.out or next(name for name in names if not name.exists()), choose_device(args.device)

@@ -4,6 +4,8 @@ import argparse
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from fastpose.cli import images
+
 MAX_SAMPLES = 300
 _SIGNATURE = "fastpose inspect"
 
@@ -47,14 +49,26 @@ def _check_destination(path: Path) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from PIL.PngImagePlugin import PngInfo
+
+    from fastpose.data.images.readers import holds_images
+
+    if not 1 <= args.samples <= MAX_SAMPLES:
+        raise ValueError(f"--samples must be from 1 to {MAX_SAMPLES}, got {args.samples}")
+    _check_destination(args.out)
+    picture, rows = (images.inspect if holds_images(args.data) else _inspect_depth)(args)
+    signature = PngInfo()
+    signature.add_text("Software", _SIGNATURE)
+    picture.save(args.out, pnginfo=signature, compress_level=1)
+    for name, text in rows:
+        print(f"{name:9} {text}")
+
+
+def _inspect_depth(args: argparse.Namespace) -> images.Inspection:
     from tqdm import tqdm
 
     from fastpose.data import Crop, DataError, open_data_set
     from fastpose.data.inspection import draw_samples, survey
 
-    if not 1 <= args.samples <= MAX_SAMPLES:
-        raise ValueError(f"--samples must be from 1 to {MAX_SAMPLES}, got {args.samples}")
-    _check_destination(args.out)
     whole = data = open_data_set(args.data, region=args.region, background=args.background)
     if args.recording:
         data = whole.where(lambda take: take.name == args.recording or fnmatchcase(take.name, args.recording))
@@ -71,9 +85,6 @@ def run(args: argparse.Namespace) -> None:
         crop, warnings = Crop(), warnings or [str(error)]
     if not data.skeleton.symmetric:
         warnings.append("the joints' names do not pair left with right, so training will not mirror frames")
-    signature = PngInfo()
-    signature.add_text("Software", _SIGNATURE)
-    draw_samples(data, args.samples, crop).save(args.out, pnginfo=signature, compress_level=1)
 
     camera, room = data.camera, data.recordings[0].room
     removal = [f"region {room.region}"] * bool(room.region) + ["empty-scene frame"] * (
@@ -94,5 +105,4 @@ def run(args: argparse.Namespace) -> None:
         "crop": f"{crop.size[0]:g} m high, {crop.size[1]:g} m wide, {2 * crop.reach:g} m deep",
         "picture": f"{args.out} (the person's left is blue)",
     }
-    for name, text in (*rows.items(), *(("warning", text) for text in warnings)):
-        print(f"{name:9} {text}")
+    return draw_samples(data, args.samples, crop), [*rows.items(), *(("warning", text) for text in warnings)]

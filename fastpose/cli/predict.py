@@ -3,19 +3,25 @@
 import argparse
 from pathlib import Path
 
-from fastpose.cli import arguments
+from fastpose.cli import arguments, images
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument(
-        "input", type=Path, metavar="INPUT", help="one recording: a folder of frames, .npy or .mat"
+        "input",
+        type=Path,
+        metavar="INPUT",
+        help="depth: a folder of frames, .npy or .mat; or a picture, a folder of them or a video",
     )
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="FILE", help=".csv, .json or .npz; or a video"
+        "--out", type=Path, required=True, metavar="FILE", help=".csv, .json or .npz; or an overlay"
     )
     parser.add_argument(
-        "--overlay", type=Path, metavar="VIDEO", help="also draw the skeleton on the frames: .mp4"
+        "--overlay",
+        type=Path,
+        metavar="PATH",
+        help="also draw the skeletons: into a video, or for pictures into a picture or a folder",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
     parser.add_argument(
@@ -24,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_room(parser)
     arguments.add_device(parser)
     arguments.add_precision(parser)
+    images.add_prediction(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -31,7 +38,12 @@ def run(args: argparse.Namespace) -> None:
     from fastpose.inference import overlay
     from fastpose.inference.estimator import load
     from fastpose.inference.poses import check_suffix
+    from fastpose.inference.run import holds_image_model
 
+    if holds_image_model(args.run):
+        return images.predict(args)
+    if args.box or args.boxes or args.torso:
+        raise ValueError("--box, --boxes and --torso are for models of images, and this one takes depth")
     table, video = (None, args.out) if args.out.suffix.lower() in overlay.CODECS else (args.out, args.overlay)
     if args.overlay and not table:
         raise ValueError("--out and --overlay both name a video")

@@ -53,6 +53,10 @@ def as_background(background: BackgroundLike | None) -> np.ndarray | None:
     return background
 
 
+def holds_depth(root: Path) -> bool:
+    return Settings.find(root).path.exists() or any(reader.recognises(root) for reader in _PUBLIC)
+
+
 def _read(path: Path) -> tuple[DataSet, Settings]:
     if not path.exists():
         raise DataError(f"{path}: no such folder")

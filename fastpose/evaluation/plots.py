@@ -20,14 +20,14 @@ def write_plots(scores: Scores, folder: Path) -> None:
         known = {name: error for name, error in errors.items() if error is not None}
         worst = set(sorted(known, key=known.__getitem__)[-_MOST_BARS:])
         names = [name for name in known if name in worst]
-        axes = _axes(1.4 + 0.24 * len(names), f"{scores.model}: mean {scores.mpjpe_mm:.1f} mm")
+        axes = chart(1.4 + 0.24 * len(names), f"{scores.model}: mean {scores.mpjpe_mm:.1f} mm")
         axes.bar_label(axes.barh(range(len(names)), [known[name] for name in names]), fmt="%.0f", padding=2)
         axes.set_yticks(range(len(names)), names, parse_math=False)
         axes.axvline(scores.mpjpe_mm, color="grey", linestyle=":", zorder=0)
         part = f" (the worst {len(names)} of {len(known)})" if len(names) < len(known) else ""
         axes.set(xlabel=f"mean error per {title}, mm{part}", ylim=(len(names) - 0.4, -0.6))
-        _save(axes, folder / f"per-{title}.png")
-    axes = _axes(4, f"{scores.model}: {scores.within_10cm:.1f}% within 10 cm")
+        save_chart(axes, folder / f"per-{title}.png")
+    axes = chart(4, f"{scores.model}: {scores.within_10cm:.1f}% within 10 cm")
     axes.plot(scores.thresholds_mm, scores.accuracy, clip_on=False)
     axes.set(
         xlabel="threshold, mm",
@@ -36,16 +36,16 @@ def write_plots(scores: Scores, folder: Path) -> None:
         ylim=(0, 100),
     )
     axes.grid(alpha=0.3)
-    _save(axes, folder / "accuracy.png")
+    save_chart(axes, folder / "accuracy.png")
 
 
-def _axes(height: float, title: str) -> Any:
+def chart(height: float, title: str) -> Any:
     axes = figure_type()(figsize=(6.4, height), layout="constrained").subplots()
     axes.set_title(title)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
 
-def _save(axes: Any, path: Path) -> None:
+def save_chart(axes: Any, path: Path) -> None:
     with atomic(path) as draft:
         axes.figure.savefig(draft, dpi=120)

@@ -5,16 +5,17 @@ import hashlib
 import numpy as np
 
 from fastpose.data import DataSet, Recording
+from fastpose.data.images.people import Person
 from fastpose.evaluation.subjects import Subjects, subject_names
-from fastpose.inference.run import Run
+from fastpose.inference.run import Run, StoredRun
 
 
-def fingerprint(recording: Recording) -> str:
-    """Names a recording by its labels, so that moving or renaming it changes nothing."""
+def fingerprint(recording: Recording | Person) -> str:
+    """Names a recording or a person by its labels, so that moving or renaming it changes nothing."""
     return hashlib.sha256(np.nan_to_num(recording.joints, nan=0).tobytes()).hexdigest()[:12]
 
 
-def seen_by(run: Run) -> set[str]:
+def seen_by(run: StoredRun) -> set[str]:
     """The recordings that trained or selected the run's weights, or those of the runs that it started from."""
     return {*run.training["split"]["seen"], *run.training["seen_before"]}
 

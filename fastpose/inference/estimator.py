@@ -43,6 +43,13 @@ def choose_device(device: torch.device | str | None) -> torch.device:
     return chosen
 
 
+def choose_precision(precision: str | torch.dtype | None) -> torch.dtype:
+    dtype = precision if isinstance(precision, torch.dtype) else PRECISIONS.get(precision or "float32")
+    if dtype is None or dtype not in PRECISIONS.values():
+        raise ValueError(f'precision must be "float32" or "bfloat16", got {precision!r}')
+    return dtype
+
+
 class Estimator:
     """A run's model with the camera and room that it is used in. `fastpose.load` makes one."""
 
@@ -126,9 +133,7 @@ def load(
     scene) remove the room; with neither, the run's own camera keeps the room that it was trained in.
     `precision` is "float32", the default, or "bfloat16".
     """
-    dtype = precision if isinstance(precision, torch.dtype) else PRECISIONS.get(precision or "float32")
-    if dtype is None or dtype not in PRECISIONS.values():
-        raise ValueError(f'precision must be "float32" or "bfloat16", got {precision!r}')
+    dtype = choose_precision(precision)
     trained = Run.read(run)
     seen_by = trained.camera if camera is None else data.as_camera(camera, trained.camera)
     if seen_by == trained.camera and region is None and background is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy as np
+from PIL import Image
 
 from fastpose import data
 from fastpose.inference.atomic import atomic
@@ -32,20 +33,27 @@ def write_overlay(
     fps: float,
 ) -> None:
     """`depth` gives one (H, W) frame of millimetres for each pose."""
-    av = check_video(path)
     zoom = -(-_LEAST_HEIGHT // camera.height)
     distances = 1000 * (poses.joints @ camera.basis)[..., 2]
     distances = distances[np.isfinite(distances)]
     # One grey scale for the whole video, or it would flicker.
     span = (distances.min() - 150, distances.max() + 150) if distances.size else None
+    pairs = zip(depth, camera.project(poses.joints), strict=True)
+    write_video(
+        path,
+        (data.draw_skeleton(data.draw_depth(frame, zoom, span), xy, skeleton, zoom) for frame, xy in pairs),
+        fps,
+    )
+
+
+def write_video(path: Path, pictures: Iterable[Image.Image], fps: float) -> None:
+    av = check_video(path)
     with atomic(path) as draft, draft.open("wb") as file, av.open(file, "w") as video:
         stream = video.add_stream(CODECS[path.suffix.lower()], Fraction(fps).limit_denominator(1001))
-        stream.width, stream.height = (side * zoom // 2 * 2 for side in (camera.width, camera.height))
-        stream.pix_fmt, stream.options = (
-            "yuv420p",
-            {"preset": "veryfast", "deadline": "realtime", "crf": "20"},
-        )
-        for frame, pixels in zip(depth, camera.project(poses.joints), strict=True):
-            picture = data.draw_skeleton(data.draw_depth(frame, zoom, span), pixels, skeleton, zoom)
+        stream.pix_fmt = "yuv420p"
+        stream.options = {"preset": "veryfast", "deadline": "realtime", "crf": "20"}
+        for at, picture in enumerate(pictures):
+            if not at:
+                stream.width, stream.height = (side // 2 * 2 for side in picture.size)
             video.mux(stream.encode(av.VideoFrame.from_image(picture)))
         video.mux(stream.encode())

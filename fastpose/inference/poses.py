@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -59,18 +60,22 @@ class Poses:
         extras = {"score": self.scores} | (
             {} if self.uncertainty is None else {"uncertainty": self.uncertainty}
         )
-        return [*"xyz", *extras], np.dstack([self.joints, *extras.values()]).astype(np.float64).round(
-            _DECIMALS
-        )
+        return [*"xyz"[: self.joints.shape[-1]], *extras], np.dstack([self.joints, *extras.values()]).astype(
+            np.float64
+        ).round(_DECIMALS)
+
+    def _keys(self) -> dict[str, Sequence[Any]]:
+        """The columns that say which pose a row holds."""
+        return {"frame": range(len(self))}
 
     def _write_csv(self, path: Path) -> None:
         fields, table = self._table()
-        # A spreadsheet would run a joint name that starts like a formula.
-        names = [f"'{name}" if name.lstrip().startswith(tuple("=+-@")) else name for name in self.names]
-        with path.open("w", newline="", encoding="utf-8") as file:
+        names, keys = map(_as_text, self.names), self._keys()
+        with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
             writer = csv.writer(file)
-            writer.writerow(["frame", *(f"{name}_{field}" for name in names for field in fields)])
-            writer.writerows([frame, *_with_gaps(row.ravel())] for frame, row in enumerate(table))
+            writer.writerow([*keys, *(f"{name}_{field}" for name in names for field in fields)])
+            for row, *key in zip(table, *keys.values(), strict=True):
+                writer.writerow([*map(_as_text, key), *_with_gaps(row.ravel())])
 
     def _write_json(self, path: Path) -> None:
         fields, table = self._table()
@@ -86,6 +91,11 @@ class Poses:
         arrays = {name: value for name, value in vars(self).items() if value is not None}
         with path.open("wb") as file:
             np.savez(file, version=VERSION, **arrays)
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
 
 def _with_gaps(values: np.ndarray) -> list:

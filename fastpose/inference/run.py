@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from fastpose.data.errors import reading
 from fastpose.inference.atomic import atomic
 from fastpose.models.depth import Architecture, DepthModel, DepthNetwork
 from fastpose.models.forest import Forest
+from fastpose.models.names import IMAGE_MODELS
 
 FORMAT = "fastpose-run"
 VERSION = 1
@@ -35,9 +36,84 @@ def write_tensors(
         draft.chmod(mode)
 
 
+def _description(folder: Path) -> tuple[dict[str, Any], bool]:
+    """The run's JSON, and whether it is of an image model."""
+    file = folder / DESCRIPTION
+    if not file.is_file():
+        raise DataError(
+            f"{folder}: " + (f"not a run: no {DESCRIPTION} in it" if folder.exists() else "no such run")
+        )
+    with reading(file, "a fastpose run"):
+        description = json.loads(file.read_bytes())
+        if description.get("format") != FORMAT:
+            raise DataError(f"{file}: not a fastpose run")
+        if description["version"] > VERSION:
+            raise DataError(
+                f"{file}: run format {description['version']} is newer than this fastpose reads ({VERSION})"
+            )
+        return description, description["model"]["name"] in IMAGE_MODELS
+
+
+def holds_image_model(path: str | PathLike[str]) -> bool:
+    return _description(Path(path))[1]
+
+
+class StoredRun:
+    """The format that the runs of all models share."""
+
+    takes_images: ClassVar[bool] = False
+
+    folder: Path
+    architecture: Any
+    skeleton: Skeleton
+    training: dict[str, Any]
+
+    def write(self) -> None:
+        raise NotImplementedError
+
+    def _write(self, sections: dict[str, Any]) -> None:
+        description = {
+            "format": FORMAT,
+            "version": VERSION,
+            "written_by": f"fastpose {fastpose.__version__}",
+            "model": asdict(self.architecture),
+            "skeleton": self.skeleton.to_dict(),
+            **sections,
+            "training": self.training,
+        }
+        with atomic(self.folder / DESCRIPTION) as draft:
+            draft.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def _from_description(cls, folder: Path, description: dict[str, Any]) -> Self:
+        raise NotImplementedError
+
+    @classmethod
+    def read(cls, path: str | PathLike[str]) -> Self:
+        folder = Path(path)
+        description, images = _description(folder)
+        if images != cls.takes_images:
+            theirs, wanted = ("images", "depth") if images else ("depth", "images")
+            raise DataError(
+                f"{folder}: its model, {description['model']['name']}, takes {theirs}, not {wanted}"
+            )
+        with reading(folder / DESCRIPTION, "a fastpose run"):
+            return cls._from_description(folder, description)
+
+    def weights(self) -> dict[str, Tensor]:
+        file = self.folder / WEIGHTS
+        if not file.exists() and not self.training.get("finished"):
+            raise DataError(f"{self.folder}: training has saved no weights yet: continue it with --resume")
+        with reading(file, "a safetensors file"):
+            return load_file(file)
+
+
 @dataclass(eq=False)
-class Run:
-    """`window` is the length of the training windows. `training` records the recipe and the data's split."""
+class Run(StoredRun):
+    """Of a depth model.
+
+    `window` is the length of the training windows. `training` records the recipe and the data's split.
+    """
 
     folder: Path
     architecture: Architecture
@@ -54,64 +130,33 @@ class Run:
         if self.background is not None:
             with atomic(self.folder / BACKGROUND) as draft:
                 np.save(draft, self.background)
-        description = {
-            "format": FORMAT,
-            "version": VERSION,
-            "written_by": f"fastpose {fastpose.__version__}",
-            "model": asdict(self.architecture),
-            "skeleton": self.skeleton.to_dict(),
-            "camera": self.camera.to_dict(),
-            "preprocessing": {
-                "crop": self.crop.to_dict(),
-                "region": self.region and self.region.to_dict(),
-                "background": self.background is not None,
-                "fps": self.fps,
-                "window": self.window,
-            },
-            "training": self.training,
+        preprocessing = {
+            "crop": self.crop.to_dict(),
+            "region": self.region and self.region.to_dict(),
+            "background": self.background is not None,
+            "fps": self.fps,
+            "window": self.window,
         }
-        with atomic(self.folder / DESCRIPTION) as draft:
-            draft.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+        self._write({"camera": self.camera.to_dict(), "preprocessing": preprocessing})
 
     @classmethod
-    def read(cls, path: str | PathLike[str]) -> "Run":
-        folder = Path(path)
-        file = folder / DESCRIPTION
-        if not file.is_file():
-            raise DataError(
-                f"{folder}: " + (f"not a run: no {DESCRIPTION} in it" if folder.exists() else "no such run")
-            )
-        with reading(file, "a fastpose run"):
-            description = json.loads(file.read_bytes())
-            if description.get("format") != FORMAT:
-                raise DataError(f"{file}: not a fastpose run")
-            if description["version"] > VERSION:
-                raise DataError(
-                    f"{file}: run format {description['version']} is newer than this fastpose reads ({VERSION})"
-                )
-            preprocessing, background = description["preprocessing"], None
-            if preprocessing["background"]:
-                with reading(folder / BACKGROUND, "a NumPy array"):
-                    background = np.load(folder / BACKGROUND, allow_pickle=False)
-            return cls(
-                folder,
-                Architecture(**description["model"]),
-                Skeleton.from_dict(description["skeleton"]),
-                Camera.from_dict(description["camera"]),
-                Crop.from_dict(preprocessing["crop"]),
-                preprocessing["region"] and Region.parse(preprocessing["region"]),
-                background,
-                float(preprocessing["fps"]),
-                int(preprocessing["window"]),
-                dict(description["training"]),
-            )
-
-    def weights(self) -> dict[str, Tensor]:
-        file = self.folder / WEIGHTS
-        if not file.exists() and not self.training.get("finished"):
-            raise DataError(f"{self.folder}: training has saved no weights yet: continue it with --resume")
-        with reading(file, "a safetensors file"):
-            return load_file(file)
+    def _from_description(cls, folder: Path, description: dict[str, Any]) -> Self:
+        preprocessing, background = description["preprocessing"], None
+        if preprocessing["background"]:
+            with reading(folder / BACKGROUND, "a NumPy array"):
+                background = np.load(folder / BACKGROUND, allow_pickle=False)
+        return cls(
+            folder,
+            Architecture(**description["model"]),
+            Skeleton.from_dict(description["skeleton"]),
+            Camera.from_dict(description["camera"]),
+            Crop.from_dict(preprocessing["crop"]),
+            preprocessing["region"] and Region.parse(preprocessing["region"]),
+            background,
+            float(preprocessing["fps"]),
+            int(preprocessing["window"]),
+            dict(description["training"]),
+        )
 
     def model(self) -> DepthModel:
         """The selected weights, in evaluation mode on the CPU."""

@@ -18,3 +18,4 @@ RECURRENCES = {
     "deep-bilstm": Recurrence("LSTM", 3, True),
 }
 MODELS = ("forest", "cnn", *RECURRENCES)
+IMAGE_MODELS = ("detector", "tompson")

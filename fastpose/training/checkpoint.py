@@ -66,7 +66,10 @@ class Checkpoint:
 
     def restore(self, optimizer: Optimizer) -> None:
         state: dict[int, dict[str, Tensor]] = {}
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         for key, tensor in self.part("optimizer/").items():
             index, name = key.split("/")
+            if tensor.ndim:  # fused optimisers walk a weight and its state in memory order
+                tensor = weights[int(index)].detach().clone().copy_(tensor)
             state.setdefault(int(index), {})[name] = tensor
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})

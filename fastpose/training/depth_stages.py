@@ -24,6 +24,7 @@ _DENSE_RATE = 0.25
 
 class _DepthStage(Stage):
     model: DepthNetwork
+    recipe: Recipe
 
     def __init__(
         self, model: DepthNetwork, recipe: Recipe, examples: Examples, rate: float, steps: int, share: float

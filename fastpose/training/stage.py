@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastpose.training.recipe import Recipe
+from fastpose.training.recipe import BaseRecipe
 
 _WARM_UP = 0.05
 
@@ -23,7 +23,7 @@ class Stage(nn.Module):
     continues = False
     carried: Tensor | None = None  # this process's state between steps, of a fixed shape; checkpoints keep it
 
-    def __init__(self, model: nn.Module, recipe: Recipe, steps: int, share: float):
+    def __init__(self, model: nn.Module, recipe: BaseRecipe, steps: int, share: float):
         super().__init__()
         self.model, self.recipe, self.steps, self.share = model, recipe, steps, share
 

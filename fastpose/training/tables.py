@@ -12,9 +12,10 @@ from fastpose.inference.atomic import atomic
 from fastpose.models.cnn import CROP_SHAPE
 from fastpose.runtime.extras import require
 from fastpose.training.examples import Examples
+from fastpose.training.lifecycle import check_unused
 from fastpose.training.recipe import Recipe
 from fastpose.training.split import Split
-from fastpose.training.train import check_unused, train
+from fastpose.training.train import train
 
 VERSION = 1
 

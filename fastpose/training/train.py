@@ -1,28 +1,21 @@
 """From a data set and a model's name to a finished run."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
-from lightning_fabric import Fabric
 
 from fastpose import data as datasets
-from fastpose.data import Crop, DataError, DataSet
+from fastpose.data import Crop, DataSet
 from fastpose.data.opening import BackgroundLike
 from fastpose.data.room import RegionLike
-from fastpose.evaluation.protocol import seen_by
-from fastpose.inference.atomic import DRAFT_PREFIX
 from fastpose.inference.run import DESCRIPTION, WEIGHTS, Run, write_tensors
 from fastpose.models.cnn import CROP_SHAPE
 from fastpose.models.depth import Architecture, DepthNetwork
 from fastpose.runtime.extras import require
-from fastpose.training import depth_stages
+from fastpose.training import depth_stages, lifecycle
 from fastpose.training.checkpoint import CHECKPOINT
 from fastpose.training.examples import Examples
 from fastpose.training.forest import grow_forest
@@ -30,7 +23,6 @@ from fastpose.training.recipe import Recipe
 from fastpose.training.split import Split
 from fastpose.training.trainer import Trainer, launch, seed_torch
 
-_LOCK = ".lock"
 _FINE_TUNING_RATE = 3e-4
 
 
@@ -58,7 +50,7 @@ def train(
     folder = Path(out)
     earlier = Run.read(folder) if resume and (folder / DESCRIPTION).exists() else None
     if earlier:
-        recipe = _resumed_recipe(earlier, model, options)
+        recipe = lifecycle.resumed_recipe(Recipe, earlier, model, options)
         if earlier.training["finished"]:
             return earlier
         init = None if (folder / CHECKPOINT).exists() else init or earlier.training["init"]
@@ -88,17 +80,15 @@ def train(
     run.training["room_option"] = {"region": given_region, "background": background is not None}
     run.training["processes"] = fabric.world_size
     if earlier:
-        _check_same_setting(earlier, run)
+        lifecycle.check_same_setting(earlier, run)
         run = earlier
     with torch.random.fork_rng([], device_type="cpu"):
         network = None if model == "forest" else _network(run, recipe, parent)
-        with _claimed(folder, fabric, resumed=bool(earlier)):
+        with lifecycle.claimed(folder, fabric, resumed=bool(earlier)):
             stages = depth_stages.stages(network, recipe, examples) if network else []
             if network and not (parent and parent.skeleton.names == run.skeleton.names):
                 network.head.mean_pose.copy_(examples.mean_pose)
-            if fabric.is_global_zero and not earlier:
-                run.write()
-            fabric.barrier()
+            lifecycle.begin(run, fabric, resumed=bool(earlier))
             if network:
                 position = Trainer(fabric, folder, recipe, started, checkpoint_seconds, progress).fit(
                     network, stages
@@ -110,11 +100,7 @@ def train(
                 error = examples.validate(forest, recipe.window, torch.device("cpu"))
                 history = [{"stage": "forest", "steps": len(forest.roots), "validation": error}]
                 seconds = time.monotonic() - started
-            run.training |= {"finished": True, "stages": history, "seconds": round(seconds, 1)}
-            if fabric.is_global_zero:
-                run.write()
-                (folder / CHECKPOINT).unlink(missing_ok=True)
-            fabric.barrier()
+            lifecycle.finish(run, fabric, history, seconds)
     return run
 
 
@@ -125,19 +111,6 @@ def _inherited(parent: Run) -> dict[str, Any]:
         "as_published": model.as_published,
         "mixtures": model.mixtures,
     }
-
-
-def _resumed_recipe(earlier: Run, model: str, options: dict[str, Any]) -> Recipe:
-    recipe = Recipe(**earlier.training["recipe"])
-    begun = {"model": earlier.architecture.name, **asdict(recipe)}
-    asked = {"model": model, **asdict(Recipe(**options))}
-    for name in ("model", *options):
-        if asked[name] != begun[name]:
-            raise ValueError(
-                f"{earlier.folder}: began with {name.replace('_', '-')} {begun[name]}, not {asked[name]};"
-                " to train on under other options, start a new run with --init"
-            )
-    return recipe
 
 
 def _check_plan(model: str, recipe: Recipe, parent: Run | None, resumed: bool) -> None:
@@ -152,17 +125,6 @@ def _check_plan(model: str, recipe: Recipe, parent: Run | None, resumed: bool) -
         raise ValueError("--cnn-steps 0 needs a pretrained CNN: give --init")
 
 
-def _check_same_setting(earlier: Run, run: Run) -> None:
-    if earlier.training["split"] != run.training["split"]:
-        raise DataError(
-            f"{earlier.folder}: began on other recordings or labels than {run.training['data']} holds"
-        )
-    if earlier.training["processes"] != run.training["processes"]:
-        raise ValueError(
-            f"{earlier.folder}: began with {earlier.training['processes']} processes; resume with as many"
-        )
-
-
 def _crop(split: Split, known: Run | None) -> Crop:
     """Weights fit the crop that they were trained on, but what counts as a room depends on the new data."""
     fitted = Crop(CROP_SHAPE).fit(split.training)
@@ -172,14 +134,7 @@ def _crop(split: Split, known: Run | None) -> Crop:
 def _describe(folder: Path, model: str, recipe: Recipe, examples: Examples, parent: Run | None) -> Run:
     training = examples.split.training
     room = training.recordings[0].room
-    record = {
-        "finished": False,
-        "data": str(training.root),
-        "init": parent and str(parent.folder.absolute()),
-        "recipe": asdict(recipe),
-        "split": examples.split.to_dict(),
-        "seen_before": sorted(seen_by(parent)) if parent else [],
-    }
+    record = lifecycle.record(training.root, recipe, examples.split.to_dict(), parent)
     architecture = Architecture(model, len(training.skeleton), recipe.mixtures, recipe.as_published)
     # One recording's room would cut people out of the others', so only a room that all share is kept.
     shared = all(r.room.region == room.region and r.room.background is room.background for r in training)
@@ -219,32 +174,3 @@ def _network(run: Run, recipe: Recipe, parent: Run | None) -> DepthNetwork:
             {name: weights[name] for name in weights if kept[name.split(".")[0]]}, strict=False
         )
     return network
-
-
-@contextmanager
-def _claimed(folder: Path, fabric: Fabric, resumed: bool) -> Iterator[None]:
-    """Holds `folder` for this run alone. A new run needs it empty."""
-    with ExitStack() as stack:
-        if fabric.is_global_zero:
-            if not resumed:
-                check_unused(folder)
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(FileLock(folder / _LOCK, timeout=0))
-            except Timeout:
-                raise ValueError(f"{folder}: another process is training this run") from None
-            for draft in folder.glob(f"{DRAFT_PREFIX}*"):
-                draft.unlink()
-        fabric.barrier()
-        yield
-
-
-def check_unused(folder: Path) -> None:
-    if (folder / DESCRIPTION).exists():
-        raise FileExistsError(
-            f"{folder}: already holds a run; continue it with --resume, or choose another --out"
-        )
-    if folder.exists() and (
-        not folder.is_dir() or any(not entry.name.startswith(".") for entry in folder.iterdir())
-    ):
-        raise FileExistsError(f"{folder}: is not an empty folder; choose another --out")

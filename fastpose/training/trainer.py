@@ -21,7 +21,7 @@ from fastpose.inference.estimator import choose_device
 from fastpose.inference.run import WEIGHTS, write_tensors
 from fastpose.training.checkpoint import Checkpoint, Position
 from fastpose.training.logs import Logs
-from fastpose.training.recipe import Recipe
+from fastpose.training.recipe import BaseRecipe
 from fastpose.training.stage import Stage
 
 _LOG_EVERY = 25
@@ -61,7 +61,7 @@ class Trainer:
         self,
         fabric: Fabric,
         folder: Path,
-        recipe: Recipe,
+        recipe: BaseRecipe,
         started: float,
         checkpoint_seconds: float,
         progress: bool,
@@ -129,7 +129,11 @@ class Trainer:
             )  # getting back here is not taken from the budget
         wrapped, stepper = fabric.setup(stage, optimizer)
         seconds = deadline - self._deadline(stages, index - 1)
-        room = seconds // _SECONDS_PER_VALIDATION if self.recipe.minutes else stage.steps // _STEPS_PER_VALIDATION
+        room = (
+            seconds // _SECONDS_PER_VALIDATION
+            if self.recipe.minutes
+            else stage.steps // _STEPS_PER_VALIDATION
+        )
         validations = max(1, min(_MOST_VALIDATIONS, room))
         position.seconds = self._saved_at = self._clock()
         losses: list[Tensor] = []

@@ -1,0 +1,1 @@
+"""Scoring image models against labels."""

@@ -1,0 +1,1 @@
+"""Trained image models: their runs, and estimating poses with them."""

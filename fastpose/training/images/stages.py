@@ -1,0 +1,268 @@
+"""Tompson's three stages: the detector, the spatial model on its stored heat maps, then both."""
+
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from itertools import chain, count
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fastpose.evaluation.images.pck import curve, relative_errors
+from fastpose.functional import heatmap_loss, spatial_softmax
+from fastpose.inference.images.run import BEFORE_JOINT
+from fastpose.inference.run import write_tensors
+from fastpose.models.backbone import BackboneDetector
+from fastpose.models.detector import STRIDE
+from fastpose.models.tompson import PoseNetwork
+from fastpose.training.images.examples import ImageExamples, Step, shuffled_steps
+from fastpose.training.images.recipe import ImageRecipe
+from fastpose.training.muon import Muon
+from fastpose.training.stage import Stage
+
+_EPOCHS, _LEAST_STEPS = 150, 1000
+_STORED_PASSES, _MOST_STORED = 6, 20000
+_HISTOGRAM_PEOPLE = 2000
+_STORING_TIME = 0.4  # the most of the spatial stage's time that goes into storing heat maps
+# Against the detector's learning rate. Priors are logarithms, nearly, so they take far longer steps.
+_PRIOR_RATES = {"muon": 7.5, "adam": 15.0, "nesterov": 100.0}
+_TRUNK_RATES = {"muon": 0.2, "adam": 0.4, "nesterov": 0.1}
+_JOINT_RATE, _JOINT_PRIOR_RATE = 0.6, 0.15
+_DETECTOR_LOSS = (
+    0.25  # beside the spatial model's in the joint stage; it keeps the detector's maps meaningful
+)
+_TORSO_HIDDEN = 0.3  # so that one run serves pictures with and without a known torso
+
+
+class _ImageStage(Stage):
+    model: PoseNetwork
+    recipe: ImageRecipe
+
+    def __init__(
+        self,
+        model: PoseNetwork,
+        recipe: ImageRecipe,
+        examples: ImageExamples,
+        folder: Path,
+        steps: int,
+        share: float,
+    ):
+        super().__init__(model, recipe, steps, share)
+        self.examples, self.folder = examples, folder
+
+    def detector_rates(self, rate: float) -> list[tuple[nn.Module, float]]:
+        detector = self.model.detector
+        if isinstance(detector, BackboneDetector):
+            return [(detector.neck, rate), (detector.trunk, _TRUNK_RATES[self.recipe.optimizer] * rate)]
+        return [(detector, rate)]
+
+    def prior_rate(self, rate: float) -> tuple[nn.Module, float]:
+        assert self.model.spatial is not None
+        return self.model.spatial, _PRIOR_RATES[self.recipe.optimizer] * rate
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        groups, pretrained = [], getattr(self.model.detector, "trunk", None)
+        for module, rate in self.rates():
+            kinds: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+            for weight in module.parameters():
+                decays = (
+                    weight.ndim > 1 and module is not self.model.spatial
+                )  # decay would flatten the priors
+                # Muon is for hidden layers, and on a wide pretrained trunk it would cost as much as the step.
+                hidden = decays and weight.shape[1] > 3 and len(weight) != self.model.architecture.joints
+                orthogonal = hidden and module is not pretrained and self.recipe.optimizer == "muon"
+                kinds.setdefault((decays, orthogonal), []).append(weight)
+            for (decays, orthogonal), weights in kinds.items():
+                settings = {"lr": rate, "peak": rate, "weight_decay": self.recipe.weight_decay * decays}
+                groups.append({"params": weights, "orthogonal": orthogonal, "eps": 1e-12, **settings})
+        if self.recipe.optimizer == "nesterov":
+            return torch.optim.SGD(groups, momentum=0.9, nesterov=True)
+        return Muon(groups, self.dtype)
+
+    def clipped(self) -> list[nn.Parameter]:
+        return [weight for weight in self.parameters() if self.recipe.optimizer == "nesterov"]
+
+    def prepare(self, spent: Callable[[], float]) -> None:
+        kind = self.device.type
+        self.dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+        learning = [weight for weight in self.model.detector.parameters() if weight.requires_grad]
+        if learning and self.model.architecture.backbone:
+            # Some backbones hold parameters that they never use, which several processes would wait for.
+            maps = self.model.detector(torch.zeros(1, 3, *self.examples.shape, device=self.device))
+            for weight, gradient in zip(
+                learning, torch.autograd.grad(maps.sum(), learning, allow_unused=True), strict=True
+            ):
+                weight.requires_grad_(gradient is not None)
+
+    def epoch(self, rng: np.random.Generator) -> Sequence[Step]:
+        return shuffled_steps(len(self.examples.training), self.recipe.batch, rng)
+
+    def map_loss(self, maps: Tensor, targets: Tensor) -> Tensor:
+        loss = heatmap_loss(maps, targets, kind=self.recipe.loss)
+        # Per unit of the target's mass rather than per pixel, so that one learning rate suits every size of map.
+        return loss if self.recipe.loss == "softmax" else loss * maps[0, 0].numel() / self._mass
+
+    @property
+    def _mass(self) -> float:
+        return 2 * math.pi * self.recipe.sigma**2
+
+    def spatial_loss(self, heat: Tensor, points: Tensor, targets: Tensor) -> Tensor:
+        hidden = torch.rand(len(points), 1, device=self.device) < _TORSO_HIDDEN
+        energies = self.model.refine(heat, points[:, -1].masked_fill(hidden, math.nan))
+        # The paper's raw energies leave float32's range, so its loss sees them at the targets' scale.
+        return self.map_loss(
+            energies if self.recipe.loss == "softmax" else self._mass * spatial_softmax(energies), targets
+        )
+
+    def locate(self, crops: Tensor) -> Tensor:
+        return self.model.locate(crops)[0]
+
+    def validate(self) -> float | None:
+        """The area above the PCK curve: one threshold alone is too noisy on a small split."""
+        if (checks := self.examples.checks) is None:
+            return None
+        with self.autocast():
+            found = torch.cat(
+                [self.locate(crops.to(self.device)) for crops in checks.crops.split(self.recipe.batch)]
+            )
+        errors = relative_errors(
+            found.cpu().numpy(), checks.points[:, :-1].numpy(), self.examples.training.skeleton
+        )
+        return None if np.isnan(errors).all() else 100 - float(np.mean(curve(errors)[1:]))
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
+class DetectorStage(_ImageStage):
+    name = "detector"
+
+    def rates(self) -> list[tuple[nn.Module, float]]:
+        return self.detector_rates(self.recipe.learning_rate)
+
+    def forward(self, step: Step) -> Tensor:
+        crops, points = (tensor.to(self.device) for tensor in self.examples.batch(step))
+        return self.map_loss(self.model.detector(crops), self.model.targets(points[:, :-1])) + self.penalty()
+
+    def locate(self, crops: Tensor) -> Tensor:
+        return self.model.detector_peaks(self.model.detect(crops))[0]
+
+
+class _PriorStage(_ImageStage):
+    def prepare(self, spent: Callable[[], float]) -> None:
+        super().prepare(spent)
+        if not self.model.has_priors:
+            rng = np.random.default_rng(self.recipe.seed)
+            people = rng.permutation(len(self.examples.training))[:_HISTOGRAM_PEOPLE]
+            points = self.examples.points(np.tile(people, _STORED_PASSES), rng)
+            self.model.init_priors(points if self.recipe.torso else points[:, :-1])
+
+
+class SpatialStage(_PriorStage):
+    """The detector is frozen, so its maps are computed once.
+
+    They come from augmented pictures: on the plain ones it makes too few mistakes to learn from.
+    """
+
+    name = "spatial"
+
+    def rates(self) -> list[tuple[nn.Module, float]]:
+        return [self.prior_rate(self.recipe.learning_rate)]
+
+    def prepare(self, spent: Callable[[], float]) -> None:
+        super().prepare(spent)
+        architecture, batch, stored = self.model.architecture, self.recipe.batch, 0
+        wanted = min(_STORED_PASSES * len(self.examples.training), _MOST_STORED)
+        wanted = wanted if self.recipe.minutes else min(wanted, self.steps * batch)
+        row = [
+            ("maps", np.float16, (architecture.joints, *architecture.map_shape)),
+            ("points", np.float32, (architecture.joints + 1, 2)),
+        ]
+        rng = np.random.default_rng(self.recipe.seed)
+        with tempfile.TemporaryFile(dir=self.folder) as file, torch.no_grad():
+            for step in chain.from_iterable(_ImageStage.epoch(self, rng) for _ in count()):
+                crops, points = self.examples.batch(step)
+                rows = np.empty(batch, row)
+                rows["maps"], rows["points"] = (
+                    self.model.detector(crops.to(self.device)).float().cpu().numpy(),
+                    points.numpy(),
+                )
+                file.write(rows.tobytes())
+                if (stored := stored + batch) >= wanted or spent() > _STORING_TIME:
+                    break
+            file.flush()
+            self.stored = np.memmap(file, row, "r")
+
+    def epoch(self, rng: np.random.Generator) -> Sequence[Step]:
+        return shuffled_steps(len(self.stored), self.recipe.batch, rng)
+
+    def forward(self, step: Step) -> Tensor:
+        rows, rng = self.stored[step.people], np.random.default_rng(step.seed)
+        maps, points = (torch.from_numpy(rows[name].copy()).to(self.device) for name in ("maps", "points"))
+        mirrored = rng.random(len(rows)) < self.examples.augmentation.mirror
+        scales = np.exp(self.recipe.scale / 2 * rng.uniform(-1, 1, len(rows)))
+        heat, points = flipped_and_scaled(
+            self.model.heat(maps), points, self.examples.mirror, mirrored, scales
+        )
+        return self.spatial_loss(heat, points, self.model.targets(points[:, :-1]))
+
+
+def flipped_and_scaled(
+    heat: Tensor, points: Tensor, mirror: Sequence[int], mirrored: np.ndarray, scales: np.ndarray
+) -> tuple[Tensor, Tensor]:
+    """Maps (N, J, H, W) and their points (N, J + 1, 2) in crop pixels, each changed about the centre."""
+    factors = torch.from_numpy(np.stack([np.where(mirrored, -scales, scales), scales], 1)).to(points)
+    order = torch.from_numpy(np.where(mirrored[:, None], mirror, range(len(mirror)))).to(points.device)
+    rows = torch.arange(len(heat), device=points.device)[:, None]
+    with torch.autocast(heat.device.type, enabled=False):
+        grid = F.affine_grid(
+            F.pad(torch.diag_embed(1 / factors), (0, 1)), list(heat.shape), align_corners=False
+        )
+        heat = (
+            F.grid_sample(heat[rows, order[:, :-1]], grid, align_corners=False)
+            / factors[:, 1, None, None, None] ** 2
+        )
+    middle = (STRIDE * points.new_tensor(heat.shape[:1:-1]) - 1) / 2
+    return heat, (points[rows, order] - middle) * factors[:, None] + middle
+
+
+class JointStage(_PriorStage):
+    name = "joint"
+
+    def rates(self) -> list[tuple[nn.Module, float]]:
+        rate = self.recipe.learning_rate
+        return [*self.detector_rates(_JOINT_RATE * rate), self.prior_rate(_JOINT_PRIOR_RATE * rate)]
+
+    def prepare(self, spent: Callable[[], float]) -> None:
+        super().prepare(spent)
+        if not (self.folder / BEFORE_JOINT).exists():  # a resumed stage has moved on from them
+            write_tensors(self.folder / BEFORE_JOINT, self.model.state_dict())
+
+    def forward(self, step: Step) -> Tensor:
+        crops, points = (tensor.to(self.device) for tensor in self.examples.batch(step))
+        detected, targets = self.model.detector(crops), self.model.targets(points[:, :-1])
+        loss = self.spatial_loss(self.model.heat(detected), points, targets)
+        return loss + _DETECTOR_LOSS * self.map_loss(detected, targets) + self.penalty()
+
+
+def stages(network: PoseNetwork, recipe: ImageRecipe, examples: ImageExamples, folder: Path) -> list[Stage]:
+    """Without those given no steps."""
+    steps = recipe.steps or max(_LEAST_STEPS, _EPOCHS * len(examples.training) // recipe.batch)
+    plan = [
+        (DetectorStage, recipe.detector_steps, 1.0, 0.42),
+        (SpatialStage, recipe.spatial_steps, 0.1, 0.03),
+        (JointStage, recipe.joint_steps, 1.0, 0.55),
+    ]
+    chosen = [
+        kind(network, recipe, examples, folder, math.ceil(ratio * steps) if given is None else given, share)
+        for kind, given, ratio, share in plan[: 3 if network.spatial else 1]
+        if given != 0
+    ]
+    if not chosen or (network.spatial and chosen[-1].name == "detector"):
+        raise ValueError(
+            f"no steps are left for the {'spatial model' if network.spatial else 'detector'} to train in"
+        )
+    return [*chosen]
