@@ -18,6 +18,8 @@ class Trunk(nn.Module):
     pool; `fold` then moves it into the next layer's weights, which leaves the thesis's network.
     """
 
+    width = FEATURES
+
     def __init__(self, dropout: float = 0.0, standardise: bool = True):
         super().__init__()
         self.stages = nn.ModuleList(

@@ -1,12 +1,14 @@
-"""Depth crops to 3D joints: the thesis's CNN, alone or under recurrent layers."""
+"""Depth crops to 3D joints: a trunk for single frames, alone or under recurrent layers."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
-from fastpose.models.cnn import FEATURES, Trunk
+from fastpose.models.cnn import Trunk
 from fastpose.models.heads import Estimate, MixtureHead, PointHead
-from fastpose.models.names import MODELS, RECURRENCES
+from fastpose.models.lifting import LiftingTrunk
+from fastpose.models.names import MODELS, RECURRENCES, SPATIAL_RECURRENCES
 from fastpose.models.temporal import DROPOUT, Temporal
 
 MAX_MIXTURES = 32
@@ -32,6 +34,12 @@ class Architecture:
             raise ValueError(f"mixtures must be from 0 to {MAX_MIXTURES}, got {self.mixtures}")
         if self.mixtures and self.name == "forest":
             raise ValueError("mixtures need a network: the forest has no mixture-density head")
+        if self.as_published and self.lifts:
+            raise ValueError(f"as-published is for the thesis's models, and {self.name} is not one of them")
+
+    @property
+    def lifts(self) -> bool:
+        return self.name in SPATIAL_RECURRENCES
 
 
 class DepthModel(nn.Module):
@@ -55,12 +63,19 @@ class DepthNetwork(DepthModel):
     def __init__(self, architecture: Architecture):
         super().__init__()
         joints, published = architecture.joints, architecture.as_published
-        self.trunk = Trunk(dropout=DROPOUT if published else 0.0, standardise=not published)
+        self.trunk: Trunk | LiftingTrunk = (
+            LiftingTrunk(joints)
+            if architecture.lifts
+            else Trunk(dropout=DROPOUT if published else 0.0, standardise=not published)
+        )
         self.head = MixtureHead(joints, architecture.mixtures) if architecture.mixtures else PointHead(joints)
-        self.frame_output = _output_layer(FEATURES, self.head.width)
+        self.frame_output = _output_layer(self.trunk.width, self.head.width)
+        if architecture.lifts:  # Start by passing on the pose that the trunk has lifted.
+            lifted = self.frame_output.weight.detach().T[: 3 * joints]
+            self.head.coordinates(lifted).add_(torch.eye(3 * joints).view(-1, joints, 1, 3))
         self.temporal, self.shortcut = None, not published
-        if recurrence := RECURRENCES.get(architecture.name):
-            self.temporal = Temporal(FEATURES, recurrence)
+        if recurrence := (RECURRENCES | SPATIAL_RECURRENCES).get(architecture.name):
+            self.temporal = Temporal(self.trunk.width, recurrence)
             self.temporal_output = _output_layer(self.temporal.width, self.head.width)
             self.bidirectional = recurrence.bidirectional
 

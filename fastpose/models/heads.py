@@ -27,6 +27,10 @@ class PointHead(nn.Module):
         self.width = 3 * joints
         self.register_buffer("mean_pose", torch.zeros(joints, 3))
 
+    def coordinates(self, outputs: Tensor) -> Tensor:
+        """A view (..., J, K, 3) of those outputs that place each joint's K components."""
+        return outputs.unflatten(-1, (-1, 1, 3))
+
     def forward(self, outputs: Tensor) -> Estimate:
         return Estimate(self.mean_pose + POSE_SCALE * outputs.unflatten(-1, (-1, 3)), None)
 
@@ -45,6 +49,9 @@ class MixtureHead(PointHead):
         super().__init__(joints)
         self.components = components
         self.width = 5 * components * joints
+
+    def coordinates(self, outputs: Tensor) -> Tensor:
+        return outputs.unflatten(-1, (-1, self.components, 5))[..., :3]
 
     def mixture(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Log-weights (..., J, K), means (..., J, K, 3) and standard deviations (..., J, K)."""

@@ -17,5 +17,7 @@ RECURRENCES = {
     "deep-lstm": Recurrence("LSTM", 3, False),
     "deep-bilstm": Recurrence("LSTM", 3, True),
 }
-MODELS = ("forest", "cnn", *RECURRENCES)
+# The same recurrent stacks, on heat maps and the spatial model in place of the thesis's CNN.
+SPATIAL_RECURRENCES = {"spatial-lstm": RECURRENCES["deep-lstm"], "spatial-bilstm": RECURRENCES["deep-bilstm"]}
+MODELS = ("forest", "cnn", *RECURRENCES, *SPATIAL_RECURRENCES)
 IMAGE_MODELS = ("detector", "tompson")

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fastpose import data
+from fastpose.functional import heatmap_loss
+from fastpose.models.cnn import Trunk
 from fastpose.models.depth import DepthModel, DepthNetwork
 from fastpose.models.heads import Estimate, masked_loss
 from fastpose.training.examples import Examples, StoredFeatures, Windows
@@ -20,6 +22,9 @@ _USES_OF_A_FEATURE = 8
 _JOINT_RATE = 0.03
 # Adam moves each of the dense layer's 7,680 weights at once; at the full rate most of its ReLUs die early.
 _DENSE_RATE = 0.25
+# The lifting trunk's. Its body takes Muon's steps, and priors are logarithms, nearly, so both go further.
+_BODY_RATE, _PRIOR_RATE = 3.0, 15.0
+_MAP_LOSS = 0.15  # for each of its two sets of heat maps
 
 
 class _DepthStage(Stage):
@@ -37,7 +42,17 @@ class _DepthStage(Stage):
         return masked_loss(self.model.head, outputs, targets, mask, self.recipe.loss) + self.penalty()
 
     def trunk_rates(self) -> list[tuple[nn.Module, float]]:
-        return [(self.model.trunk.stages, self.rate), (self.model.trunk.dense, _DENSE_RATE * self.rate)]
+        trunk = self.model.trunk
+        if isinstance(trunk, Trunk):
+            return [(trunk.stages, self.rate), (trunk.dense, _DENSE_RATE * self.rate)]
+        return [
+            (trunk.body, _BODY_RATE * self.rate),
+            (trunk.maps, self.rate),
+            (trunk.spatial, _PRIOR_RATE * self.rate),
+        ]
+
+    def orthogonalises(self, module: nn.Module, weight: nn.Parameter) -> bool:
+        return module is getattr(self.model.trunk, "body", None) and weight.ndim != 3 and weight.shape[1] > 1
 
     def validate(self) -> float | None:
         return self.examples.validate(self.model, self.recipe.window, self.device)
@@ -69,8 +84,14 @@ class CnnStage(_DepthStage):
 
     def forward(self, step: np.ndarray) -> Tensor:
         batch = self.examples.cropped.batch(step, augmentation(self.recipe))
-        features = self.model.features(batch.images[:, 0].to(self.device))
-        return self.loss(self.model.frame_output(features)[:, None], batch.targets, batch.mask)
+        crops, targets, mask = (tensor[:, 0].to(self.device) for tensor in batch[:3])
+        trunk = self.model.trunk
+        if isinstance(trunk, Trunk):
+            return self.loss(self.model.frame_output(trunk(crops)), targets, mask)
+        features, *maps = trunk.analyse(crops)
+        heat = trunk.targets(targets, mask)
+        map_loss = sum(heatmap_loss(logits, heat) for logits in maps)
+        return self.loss(self.model.frame_output(features), targets, mask) + _MAP_LOSS * map_loss
 
     def validate(self) -> float | None:
         return self.examples.validate(_FrameByFrame(self.model), self.recipe.window, self.device)
@@ -157,7 +178,9 @@ class JointStage(ScratchStage):
     def train(self, mode: bool = True) -> "JointStage":
         """A few windows are a poor sample of the data, so the trunk keeps the statistics of its own stage."""
         super().train(mode)
-        self.model.trunk.norms.eval()
+        for module in self.model.trunk.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eval()
         return self
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fastpose import data
 from fastpose.inference.sequence import estimates, frame_features
-from fastpose.models.cnn import FEATURES
 from fastpose.models.depth import DepthModel, DepthNetwork
+from fastpose.models.lifting import LiftingTrunk
 from fastpose.training.split import Split, is_labelled
 
 _VALIDATION_FRAMES = 1500
@@ -24,7 +24,7 @@ _FEATURE_TIME = 0.5  # the most of a stage's time that goes into storing feature
 
 
 class Windows(NamedTuple):
-    """Like `data.Batch`, with (B, T, 1024) features in place of the crops."""
+    """Like `data.Batch`, with (B, T, F) features in place of the crops."""
 
     features: Tensor
     targets: Tensor
@@ -39,9 +39,11 @@ class StoredFeatures:
     They lie in an unnamed file, so they may be larger than memory.
     """
 
-    def __init__(self, takes: Iterable[tuple[Tensor, Tensor, Tensor]], joints: int, scratch: Path):
-        """Each take is (T, 1024) features, (T, J, 3) targets and a (T, J) mask."""
-        columns = [("features", "f4", (FEATURES,)), ("targets", "f4", (joints, 3)), ("mask", "?", (joints,))]
+    def __init__(
+        self, takes: Iterable[tuple[Tensor, Tensor, Tensor]], width: int, joints: int, scratch: Path
+    ):
+        """Each take is (T, F) features, (T, J, 3) targets and a (T, J) mask."""
+        columns = [("features", "f4", (width,)), ("targets", "f4", (joints, 3)), ("mask", "?", (joints,))]
         row = np.dtype(columns, align=True)
         self.lengths: list[int] = []
         with tempfile.TemporaryFile(dir=scratch) as file:
@@ -86,10 +88,14 @@ class Examples:
             raise data.DataError(f"{self.split.training.root}: no frame has both a person and labels")
         return data.windows(self.cropped.lengths, 1)[usable]
 
-    @cached_property
-    def mean_pose(self) -> Tensor:
+    def start(self, network: DepthNetwork) -> None:
+        """Give a network what it takes from the labels before any training."""
         batch = self.cropped.batch(self.frames[:: -(-len(self.frames) // 1000)])
-        return batch.targets.sum((0, 1)) / batch.mask.sum((0, 1)).clamp(min=1)[:, None]
+        poses, known = batch.targets[:, 0], batch.mask[:, 0]
+        network.head.mean_pose.copy_(poses.sum(0) / known.sum(0).clamp(min=1)[:, None])
+        if isinstance(network.trunk, LiftingTrunk):
+            box = torch.tensor([*self.crop.size[::-1], self.crop.reach])
+            network.trunk.start_from(box, network.head.mean_pose, poses, known)
 
     def shuffled_frames(self, rng: np.random.Generator, size: int) -> np.ndarray:
         """`size` usable frames, each with its own augmentation; none comes twice before all have come once."""
@@ -142,10 +148,13 @@ class Examples:
         key = digest.digest(), frames, augmentation, seed
         if self._stored and self._stored[0] == key:
             return self._stored[1]
-        rng, device = np.random.default_rng(seed), network.trunk.dense.weight.device
+        rng, device = np.random.default_rng(seed), network.head.mean_pose.device
 
         def takes() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-            done, passes = 0, (data.shuffled_batches(self.cropped.lengths, _LONGEST_TAKE, 1, rng) for _ in count())
+            done, passes = (
+                0,
+                (data.shuffled_batches(self.cropped.lengths, _LONGEST_TAKE, 1, rng) for _ in count()),
+            )
             for window in chain.from_iterable(passes):
                 take = self.cropped.batch(window, augmentation)
                 if take.mask.any():
@@ -156,5 +165,8 @@ class Examples:
                         return
 
         with torch.no_grad():
-            self._stored = key, StoredFeatures(takes(), len(self.split.training.skeleton), self.scratch)
+            self._stored = (
+                key,
+                StoredFeatures(takes(), network.trunk.width, len(self.split.training.skeleton), self.scratch),
+            )
         return self._stored[1]

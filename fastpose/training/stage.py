@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastpose.nn import SpatialModel
+from fastpose.training.muon import Muon
 from fastpose.training.recipe import BaseRecipe
 
 _WARM_UP = 0.05
@@ -57,14 +59,28 @@ class Stage(nn.Module):
         """The learning rate as a part of its peak. Falling to zero does the work of weight averaging."""
         return min(0.02 + progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP), 1)
 
+    def orthogonalises(self, module: nn.Module, weight: nn.Parameter) -> bool:
+        """Whether this matrix or filter of one of the `rates` takes Muon's steps rather than Adam's."""
+        return False
+
+    def groups(self) -> list[dict[str, Any]]:
+        groups = []
+        for module, rate in self.rates():
+            kinds: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+            for weight in module.parameters():
+                decays = weight.ndim > 1 and not isinstance(
+                    module, SpatialModel
+                )  # decay would flatten priors
+                kinds.setdefault((decays, decays and self.orthogonalises(module, weight)), []).append(weight)
+            for (decays, orthogonal), weights in kinds.items():
+                settings = {"lr": rate, "peak": rate, "weight_decay": self.recipe.weight_decay * decays}
+                # The gradients of a prior's faint entries are far below Adam's usual epsilon.
+                settings["eps"] = 1e-12 if isinstance(module, SpatialModel) else 1e-8
+                groups.append({"params": weights, "orthogonal": orthogonal, **settings})
+        return groups
+
     def optimizer(self) -> torch.optim.Optimizer:
-        groups = [
-            {"params": chosen, "lr": rate, "peak": rate, "weight_decay": self.recipe.weight_decay * weights}
-            for module, rate in self.rates()
-            for weights in (True, False)
-            if (chosen := [parameter for parameter in module.parameters() if (parameter.ndim > 1) == weights])
-        ]
-        return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        return Muon(self.groups(), torch.float32)
 
     def penalty(self) -> Tensor | float:
         l1, l2 = self.recipe.l1_penalty, self.recipe.l2_penalty

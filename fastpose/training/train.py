@@ -87,7 +87,7 @@ def train(
         with lifecycle.claimed(folder, fabric, resumed=bool(earlier)):
             stages = depth_stages.stages(network, recipe, examples) if network else []
             if network and not (parent and parent.skeleton.names == run.skeleton.names):
-                network.head.mean_pose.copy_(examples.mean_pose)
+                examples.start(network)
             lifecycle.begin(run, fabric, resumed=bool(earlier))
             if network:
                 position = Trainer(fabric, folder, recipe, started, checkpoint_seconds, progress).fit(
@@ -114,13 +114,15 @@ def _inherited(parent: Run) -> dict[str, Any]:
 
 
 def _check_plan(model: str, recipe: Recipe, parent: Run | None, resumed: bool) -> None:
-    Architecture(model, 1, recipe.mixtures)
+    architecture = Architecture(model, 1, recipe.mixtures, recipe.as_published)
     if model == "forest":
         require("sklearn", "forest")
     if parent and "forest" in (model, parent.architecture.name):
         raise ValueError("--init takes the weights of one network into another; a forest has none")
     if parent and parent.architecture.as_published != recipe.as_published:
         raise ValueError(f"{parent.folder}: was not trained --as-published, so its CNN is another network")
+    if parent and parent.architecture.lifts != architecture.lifts:
+        raise ValueError(f"{parent.folder}: {parent.architecture.name} shares no layers with {model}")
     if recipe.cnn_steps == 0 and recipe.strategy != "scratch" and not (parent or resumed):
         raise ValueError("--cnn-steps 0 needs a pretrained CNN: give --init")
 
@@ -158,19 +160,20 @@ def _network(run: Run, recipe: Recipe, parent: Run | None) -> DepthNetwork:
     seed_torch(torch.device("cpu"), recipe.seed)
     network = DepthNetwork(run.architecture)
     if parent:
-        same_outputs = (
-            parent.skeleton.names == run.skeleton.names and parent.architecture.mixtures == recipe.mixtures
-        )
-        same_layers = parent.architecture.name == run.architecture.name
+        same_joints = parent.skeleton.names == run.skeleton.names
+        same_features = same_joints or not run.architecture.lifts
+        same_outputs = same_joints and parent.architecture.mixtures == recipe.mixtures
+        same_layers = same_features and parent.architecture.name == run.architecture.name
         kept = {
-            "trunk": True,
-            "head": parent.skeleton.names == run.skeleton.names,
-            "frame_output": same_outputs,
-            "temporal": same_layers,
-            "temporal_output": same_layers and same_outputs,
+            "trunk.body.": True,
+            "trunk.": same_features,
+            "head.": same_joints,
+            "frame_output.": same_outputs,
+            "temporal.": same_layers,
+            "temporal_output.": same_layers and same_outputs,
         }
-        weights = parent.model().state_dict()
+        parts, weights = tuple(part for part in kept if kept[part]), parent.model().state_dict()
         network.load_state_dict(
-            {name: weights[name] for name in weights if kept[name.split(".")[0]]}, strict=False
+            {name: weights[name] for name in weights if name.startswith(parts)}, strict=False
         )
     return network

@@ -63,24 +63,19 @@ class _ImageStage(Stage):
         assert self.model.spatial is not None
         return self.model.spatial, _PRIOR_RATES[self.recipe.optimizer] * rate
 
+    def orthogonalises(self, module: nn.Module, weight: nn.Parameter) -> bool:
+        # Muon is for hidden layers, and on a wide pretrained trunk it would cost as much as the step.
+        hidden = weight.shape[1] > 3 and len(weight) != self.model.architecture.joints
+        return (
+            hidden
+            and module is not getattr(self.model.detector, "trunk", None)
+            and self.recipe.optimizer == "muon"
+        )
+
     def optimizer(self) -> torch.optim.Optimizer:
-        groups, pretrained = [], getattr(self.model.detector, "trunk", None)
-        for module, rate in self.rates():
-            kinds: dict[tuple[bool, bool], list[nn.Parameter]] = {}
-            for weight in module.parameters():
-                decays = (
-                    weight.ndim > 1 and module is not self.model.spatial
-                )  # decay would flatten the priors
-                # Muon is for hidden layers, and on a wide pretrained trunk it would cost as much as the step.
-                hidden = decays and weight.shape[1] > 3 and len(weight) != self.model.architecture.joints
-                orthogonal = hidden and module is not pretrained and self.recipe.optimizer == "muon"
-                kinds.setdefault((decays, orthogonal), []).append(weight)
-            for (decays, orthogonal), weights in kinds.items():
-                settings = {"lr": rate, "peak": rate, "weight_decay": self.recipe.weight_decay * decays}
-                groups.append({"params": weights, "orthogonal": orthogonal, "eps": 1e-12, **settings})
         if self.recipe.optimizer == "nesterov":
-            return torch.optim.SGD(groups, momentum=0.9, nesterov=True)
-        return Muon(groups, self.dtype)
+            return torch.optim.SGD(self.groups(), momentum=0.9, nesterov=True)
+        return Muon(self.groups(), self.dtype)
 
     def clipped(self) -> list[nn.Parameter]:
         return [weight for weight in self.parameters() if self.recipe.optimizer == "nesterov"]
