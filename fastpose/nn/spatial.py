@@ -9,15 +9,18 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from fastpose.nn.frozen import Freezable
 from fastpose.ops.heatmaps.targets import labelled, spatial_softmax
 from fastpose.ops.spatial import function
 from fastpose.ops.spatial.arguments import check_constants, prepare
-from fastpose.ops.spatial.messages import spatial_messages
+from fastpose.ops.spatial.messages import pass_messages
 from fastpose.ops.spatial.plan import make_plan
 from fastpose.ops.spatial.priors import displacement_histograms, inverse_softplus
 
 # After softplus. Beside the bias, the flat prior is too faint to move a peak, yet Adam can raise it.
 _FRESH_BIAS, _FRESH_FLAT_PRIOR = 1e-3, 1e-7
+
+torch.fx.wrap("pass_messages")
 
 
 def _count(name: str, value: object) -> int:
@@ -26,7 +29,7 @@ def _count(name: str, value: object) -> int:
     return int(value)
 
 
-class SpatialModel(nn.Module):
+class SpatialModel(Freezable):
     """One round of message passing: non-negative maps (N, sources, H, W) -> log-energies (N, joints, H, W).
 
     `weight[a, v]` at an offset from its centre scores joint `a` lying at that offset from source `v`. The
@@ -79,7 +82,7 @@ class SpatialModel(nn.Module):
         width in pixels of the Gaussian that smooths the histograms. The biases stay as they are.
         """
         if not isinstance(self.weight, nn.Parameter):
-            raise RuntimeError("call init_from_keypoints before pruning or parametrizing the weight")
+            raise RuntimeError("call init_from_keypoints before pruning, parametrizing or freezing the layer")
         if not 0 <= sigma < math.inf:
             raise ValueError(f"sigma must be zero or more, and finite, got {sigma}")
         with torch.device("cpu"):
@@ -94,7 +97,8 @@ class SpatialModel(nn.Module):
         return self
 
     def forward(self, heatmaps: Tensor) -> Tensor:
-        return spatial_messages(heatmaps, self.weight, self.bias, beta=self.beta, eps=self.eps)
+        weight = self.weight
+        return pass_messages(heatmaps, weight, self.bias, self.beta, self.eps, self._kept_for(weight))
 
     def probabilities(self, heatmaps: Tensor) -> Tensor:
         """The energies normalised to sum to 1 over each map."""

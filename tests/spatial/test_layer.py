@@ -97,6 +97,7 @@ def test_meta_tensors_give_the_shape():
         ("bias", lambda x: x.T, ValueError),
         ("bias", lambda x: None, TypeError),
         ("beta", lambda x: 0, ValueError),
+        ("beta", lambda x: torch.ones(()), TypeError),
         ("eps", lambda x: math.nan, ValueError),
     ],
 )

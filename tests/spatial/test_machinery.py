@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 import subprocess
 import sys
@@ -153,6 +154,33 @@ def test_two_forward_passes_then_both_backward(native, layer, maps):
     first.backward()
     second.backward()
     assert torch.equal(maps.grad, step(layer, layer, maps)[1])
+
+
+def test_symbolic_tracing(native, layer, maps):
+    assert torch.equal(torch.fx.symbolic_trace(layer)(maps), layer(maps))
+
+
+def test_a_frozen_copy_transforms_its_priors_once_per_size(native, layer, maps, monkeypatch):
+    made, spectra = [], cpu.spectra
+    monkeypatch.setattr(cpu, "spectra", lambda *arguments: made.append(1) or spectra(*arguments))
+    frozen = fastpose.freeze(layer)
+    with torch.inference_mode():
+        for batch, width in itertools.product((1, 4), range(1, 11)):
+            assert torch.equal(frozen(maps[:batch, ..., :width]), layer(maps[:batch, ..., :width]))
+    assert len(made) == 8
+    assert torch.equal(step(frozen, frozen, maps)[1], step(layer, layer, maps)[1])
+
+
+@torch.no_grad()
+def test_a_frozen_copy_follows_only_its_own_weights(native, layer, maps):
+    frozen = fastpose.freeze(layer)
+    before = frozen(maps)
+    layer.weight.normal_()
+    assert torch.equal(pickle.loads(pickle.dumps(frozen))(maps), before)
+    assert torch.equal(frozen(maps), before)
+    frozen.load_state_dict(layer.state_dict())
+    assert torch.equal(frozen(maps), layer(maps))
+    assert torch.equal(frozen.double()(maps.double()), layer.double()(maps.double()))
 
 
 def test_copies(native, layer, maps):

@@ -104,7 +104,8 @@ class Backward : Pass<T, Stored> {
     if (!is_map && gradients_.bias) gradients_.bias[index] = slot.dbias + (adding ? gradients_.bias[index] : 0);
     Stored* gradient = is_map ? gradients_.heatmaps : gradients_.weight;
     if (!gradient) return {};
-    if (is_map && part > 0) gradient = gradients_.further_heatmaps + (part - 1) * call.batch * call.sources * height * width;
+    if (is_map && part > 0)
+      gradient = gradients_.further_heatmaps + (part - 1) * call.batch * call.sources * height * width;
 
     const auto area = this->region(slot.plane, slot.member, source);
     const Index whole = is_map ? height * width : settings.rows.kernel * settings.columns.kernel;
@@ -170,7 +171,8 @@ Index count_parts(const Call& call) {
 
 void Model::backward(Call call, Address dout, Address dheatmaps, Address dweight, Address dbias) const {
   const Index parts = count_parts(call), further = dheatmaps ? parts - 1 : 0;
-  const Index sample_size = call.sources * settings_.rows.size * settings_.columns.size, size = call.batch * sample_size;
+  const Index sample_size = call.sources * settings_.rows.size * settings_.columns.size;
+  const Index size = call.batch * sample_size;
   const Workspace partial(further * size * element_bytes());
   const Index taps = settings_.rows.kernel * settings_.columns.kernel;
   advise_huge_pages(dheatmaps, size * element_bytes());

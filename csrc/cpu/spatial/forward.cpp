@@ -41,7 +41,10 @@ class Forward : Pass<T, Stored> {
 
  public:
   Forward(const Pass<T, Stored>& pass, int method, Address spectra, Address out)
-      : Base(pass), method_(method), spectra_(reinterpret_cast<const V*>(spectra)), out_(reinterpret_cast<Stored*>(out)) {}
+      : Base(pass),
+        method_(method),
+        spectra_(reinterpret_cast<const V*>(spectra)),
+        out_(reinterpret_cast<Stored*>(out)) {}
 
   // Returns whether any result was left to the next method.
   bool run() {
@@ -175,11 +178,12 @@ void Model::transform_priors(const Call& call, Address spectra) const {
   with_method(0, [&](const auto& convolver, auto stored) {
     const Pass pass(settings_, convolver, call, stored);
     using V = typename decltype(pass)::V;
+    const Index size = pass.operand_size(Plane::prior);
     const Workspace scratch(call.threads * pass.scratch_size * vector_bytes);
     for_each_task(call.threads, call.joints, [&](int thread, Index joint) {
       for (Index source = 0; source < call.sources; ++source)
         pass.make_operand(scratch.as<V>() + thread * pass.scratch_size, Plane::prior, joint, source, 1,
-                          reinterpret_cast<V*>(spectra) + (joint * call.sources + source) * pass.operand_size(Plane::prior));
+                          reinterpret_cast<V*>(spectra) + (joint * call.sources + source) * size);
     });
   });
 }

@@ -148,8 +148,10 @@ class Pass {
     std::vector<bool> seen(call.joints);
     for (Index sample = 0; sample < call.batch; ++sample) {
       bool any = false;
-      for (Index joint = 0; joint < call.joints; ++joint)
-        if (or_later ? method_of(sample, joint) >= method : method_of(sample, joint) == method) any = seen[joint] = true;
+      for (Index joint = 0; joint < call.joints; ++joint) {
+        const int own = method_of(sample, joint);
+        if (own == method || (or_later && own > method)) any = seen[joint] = true;
+      }
       if (any) work.samples.push_back(sample);
     }
     for (Index joint = 0; joint < call.joints; ++joint)

@@ -9,6 +9,8 @@ _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def check_constants(beta: float, eps: float) -> None:
+    if isinstance(beta, Tensor) or isinstance(eps, Tensor):
+        raise TypeError("beta and eps must be numbers, not tensors: they get no gradient")
     if not 0 < beta < math.inf:
         raise ValueError(f"beta must be positive and finite, got {beta}")
     if not 0 <= eps < math.inf:

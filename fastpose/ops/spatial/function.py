@@ -11,10 +11,12 @@ from torch import Tensor
 
 from fastpose.ops.spatial import reference
 from fastpose.ops.spatial.plan import Gradients, Kernels, Plan, make_plan
+from fastpose.runtime import cpu
 from fastpose.runtime.backend import current, has_memory, transform_refusal, use_native
 from fastpose.runtime.derivatives import needs_reference, reference_gradients
 
 _MODULES = {"cpu": "fastpose.ops.spatial.cpu", "cuda": "fastpose.ops.spatial.gpu"}
+_KEPT_SIZES = 8
 
 
 @cache
@@ -103,7 +105,30 @@ class SpatialMessages(torch.autograd.Function):
         return None, None, *native_gradients(ctx.kernels, plan, saved, redone, dout, wanted)
 
 
-def run(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float) -> Tensor:
+def _spectra(kernels: Kernels, plan: Plan, weight: Tensor, kept: dict[object, Any] | None) -> Tensor | None:
+    """A frozen layer's spectra. They are never evicted, since a captured graph may point to them."""
+    if kept is None:
+        return None
+    key = plan, weight.is_cpu and cpu.instruction_set()
+    if key not in kept and len(kept) < _KEPT_SIZES:
+        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        spectra = kernels.spectra(plan, weight)
+        if weight.is_cuda:
+            # Later calls may come on other streams.
+            torch.cuda.current_stream(weight.device).synchronize()
+        return kept.setdefault(key, spectra)
+    return kept.get(key)
+
+
+def run(
+    heatmaps: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    beta: float,
+    eps: float,
+    kept: dict[object, Any] | None = None,
+) -> Tensor:
     """The eager call, on checked and contiguous tensors that are all float32 or all float64."""
     plan = make_plan(heatmaps, weight, beta, eps)
     if heatmaps.shape[0] == 0:  # which torch.fft refuses
@@ -113,4 +138,4 @@ def run(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float)
         return reference.log_energies(plan, heatmaps, weight, bias)
     if torch.is_grad_enabled() and (heatmaps.requires_grad or weight.requires_grad or bias.requires_grad):
         return SpatialMessages.apply(kernels, plan, heatmaps, weight, bias)
-    return kernels.forward(plan, heatmaps, weight, bias)[0]
+    return kernels.forward(plan, heatmaps, weight, bias, _spectra(kernels, plan, weight, kept))[0]

@@ -1,5 +1,7 @@
 """The public face of the spatial model's kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,14 @@ def spatial_messages(
     `*` is a true convolution about (kh // 2, kw // 2) with zeros outside the map. `beta` is the
     softplus's. The result is float64 for float64 arguments and otherwise float32, also under autocast.
     """
+    return pass_messages(heatmaps, weight, bias, beta, eps, None)
+
+
+def pass_messages(
+    heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float, kept: dict[object, Any] | None
+) -> Tensor:
+    """`kept` is where a frozen layer keeps its spectra."""
     inputs = prepare(heatmaps, weight, bias, beta, eps)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return tracing.trace(*inputs, beta, eps)
-    return function.run(*inputs, beta, eps)
+    return function.run(*inputs, beta, eps, kept)
