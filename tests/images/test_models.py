@@ -34,11 +34,11 @@ def test_contrast_normalisation_matches_its_definition():
 
 def test_the_paper_s_sizes():
     bank = (75 + 1) * 128 + 2 * (25 * 128 + 1) * 128 + (81 * 128 + 1) * 512
+    detector = published_detector(14)
     with torch.device("meta"):
-        detector = published_detector(14)
         assert network(size="paper", shape=(240, 360)).spatial.kernel_size == (119, 128)
     assert sum(weight.numel() for weight in detector.parameters()) == 2 * bank + 513 * 512 + 513 * 14
-    assert detector(torch.empty(1, 3, 240, 360, device="meta")).shape == (1, 14, 60, 90)
+    assert detector(torch.rand(1, 3, 16, 24)).shape == (1, 14, 4, 6)
 
 
 def test_a_mirrored_crop_gives_mirrored_maps():

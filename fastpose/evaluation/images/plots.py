@@ -63,7 +63,7 @@ def _write_priors(priors: Tensor, names: tuple[str, ...], path: Path) -> None:
     )
     rows, columns = tiles.shape[:2]
     axes = figure_type()(figsize=(10, 10), layout="constrained").subplots()
-    mosaic = tiles.transpose(1, 2).flatten(2).flatten(0, 1)
+    mosaic = tiles.transpose(1, 2).flatten(2).flatten(0, 1).numpy()
     axes.imshow(mosaic, cmap="magma", extent=(-0.5, columns - 0.5, rows - 0.5, -0.5), interpolation="nearest")
     axes.plot(*np.mgrid[:columns, :rows].reshape(2, -1), "c+", markersize=3, markeredgewidth=0.6)
     axes.set_xticks(range(columns), [*names, "torso"][:columns], rotation=60, ha="right", parse_math=False)
