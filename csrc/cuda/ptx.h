@@ -73,6 +73,15 @@ FASTPOSE_MATH float approximate_log2(float x) {
   return x;
 }
 
+// Adds to global memory without fetching the old value, which atomicAdd does in any kernel that has a fence.
+FASTPOSE_MATH void add_to(float* place, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(place)), "f"(x));
+}
+
+FASTPOSE_MATH void add_to(double* place, double x) {
+  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(__cvta_generic_to_global(place)), "d"(x));
+}
+
 // Copies from global to shared memory that pass through no register (on sm_75 they do, and finish at once).
 
 // Bytes is 4, 8 or 16, and aligns both addresses. Unless `live`, nothing is read and zeros are written.

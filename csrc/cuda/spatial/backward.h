@@ -2,7 +2,7 @@
 // `gradients`. `redo_gradients` adds the share of the flagged (sample, joint)s, which the others leave out.
 #pragma once
 
-#include "cuda/spatial/pairs.h"
+#include "cuda/spatial/last_resort.h"
 
 namespace fastpose::spatial {
 
@@ -27,14 +27,15 @@ __device__ void adjoints(const AdjointArguments& args) {
     const int sample = output / args.joints, pair = output % args.joints * args.sources + source;
     Bin<float>* record = Block::records(args, args.adjoint_spectra) + task * Block::record;
     if (args.redone[output]) {
+#pragma unroll 1
       for (int i = threadIdx.x; i < Block::record; i += Config::threads) record[i] = Z{};
       continue;
     }
     const Bin<float>* prior = Block::records(args, 0) + pair * Block::record;
     const Bin<float>* map = Block::records(args, args.map_spectra) + (sample * args.sources + source) * Block::record;
     const float total = Block::sum(block.pull_back(
-        [&](int bin) { return read(map[bin]) * read(prior[bin]); }, block.terms.background(args.bias[pair]),
-        args.dout + output * Block::pixels, [&](int bin, Z z) { record[bin] = z; }));
+        [&](Offset bin) { return read(map[bin]) * read(prior[bin]); }, block.terms.background(args.bias[pair]),
+        args.dout + output * Block::pixels, [&](Offset bin, Z z) { record[bin] = z; }));
     Block::close(record, total, 0);
   }
 }
@@ -48,6 +49,7 @@ struct GradientArguments {
   long long scratch, gradient_spectra;
   int samples, joints, sources;
   double beta, eps, least_bias;
+  double exact_error = 0;  // as in MessageArguments, and only for the redo
 };
 
 // Both kernels below have a task per pair and then one per map, of which these are wanted.
@@ -69,7 +71,7 @@ __device__ void gradients(const GradientArguments<Config>& args) {
   const int pairs = args.joints * args.sources;
   for (int task = first_task(args) + blockIdx.x; task < end_task(args); task += gridDim.x) {
     const Bin<float>* record = Block::records(args, args.gradient_spectra) + task * Block::record;
-    const auto load = [&](int bin) { return read(record[bin]); };
+    const auto load = [&](Offset bin) { return read(record[bin]); };
     const auto write = [](float* place, float value) { *place = value; };
     if (task >= pairs) {
       block.map_gradient(load, args.heatmaps, args.dheatmaps, task - pairs, write);
@@ -100,33 +102,44 @@ __device__ void redo_gradients(const GradientArguments<Config>& args) {
     const bool owns_prior = task < pairs;
     const int source = task % args.sources, row = task / args.sources;
     Bin<double>*const prior = owns_prior ? own : partner, *const map = owns_prior ? partner : own;
-    bool empty = true;
-    double total = 0;
+    bool met = false, empty = true;
+    double total = 0, prior_squares = 0, map_squares = 0;
 #pragma unroll 1
     for (int other = 0; other < (owns_prior ? args.samples : args.joints); ++other) {
       const int sample = owns_prior ? other : row - args.joints, joint = owns_prior ? row : other;
       const int output = sample * args.joints + joint, pair = joint * args.sources + source;
       if (!args.redone[output]) continue;
-      if (empty || !owns_prior) block.prior_spectrum(args.weight, pair, [&](int bin, Z z) { prior[bin] = z; });
-      if (empty || owns_prior)
-        block.map_spectrum(args.heatmaps, sample * args.sources + source, [&](int bin, Z z) { map[bin] = z; });
-      total += block.pull_back(
-          [&](int bin) { return read(own[bin]) * read(partner[bin]); }, block.terms.background(args.bias[pair]),
-          args.dout + output * Block::pixels,
-          [&](int bin, Z z) { sum[bin] = times_conjugate(z, read(partner[bin])) + (empty ? Z{} : read(sum[bin])); });
+      const int index = sample * args.sources + source;
+      if (!met || !owns_prior)
+        prior_squares = block.prior_spectrum(args.weight, pair, [&](Offset bin, Z z) { prior[bin] = z; });
+      if (!met || owns_prior)
+        map_squares = block.map_spectrum(args.heatmaps, index, [&](Offset bin, Z z) { map[bin] = z; });
+      met = true;
+
+      const auto product = [&](Offset bin) { return read(own[bin]) * read(partner[bin]); };
+      const S* dout = args.dout + output * Block::pixels;
+      const PlainSums<Config> sums(block, args, index, pair);
+      if (sums.needed(product, map_squares, prior_squares)) {
+        double* slopes = reinterpret_cast<double*>(partner);
+        total += sums.pull_back(dout, slopes);
+        if (!owns_prior) sums.add_map_gradient(slopes, args.dheatmaps, args.heatmaps);
+        else if (args.dweight) sums.add_prior_gradient(slopes, args.dweight, args.weight);
+        continue;
+      }
+      total += block.pull_back(product, sums.background, dout, [&](Offset bin, Z z) {
+        sum[bin] = times_conjugate(z, read(partner[bin])) + (empty ? Z{} : read(sum[bin]));
+      });
       empty = false;
     }
-    if (empty) continue;
 
-    const auto load = [&](int bin) { return read(sum[bin]); };
-    const auto add = [](S* place, S value) { atomicAdd(place, value); };  // No other thread adds to this place.
-    if (!owns_prior) {
-      block.map_gradient(load, args.heatmaps, args.dheatmaps, task - pairs, add);
-      continue;
+    const auto load = [&](Offset bin) { return read(sum[bin]); };
+    const auto add = [](S* place, S value) { add_to(place, value); };  // No other block adds to this place.
+    if (!empty && !owns_prior) block.map_gradient(load, args.heatmaps, args.dheatmaps, task - pairs, add);
+    if (!empty && owns_prior && args.dweight) block.prior_gradient(load, args.weight, args.dweight, task, add);
+    if (met && owns_prior && args.dbias) {
+      total = Block::sum(total);
+      if (threadIdx.x == 0) args.dbias[task] += total * block.terms.background_slope(args.bias[task]);
     }
-    if (args.dweight) block.prior_gradient(load, args.weight, args.dweight, task, add);
-    total = Block::sum(total);
-    if (args.dbias && threadIdx.x == 0) args.dbias[task] += total * block.terms.background_slope(args.bias[task]);
   }
 }
 

@@ -9,11 +9,12 @@
 namespace fastpose::spatial {
 
 struct DirectArguments {
-  const float *heatmaps, *weight, *bias, *dout;
-  float *out, *dheatmaps, *dweight, *dbias, *patches, *partials;
-  unsigned char* redone;
+  const float *heatmaps, *weight, *bias;
   int samples, joints, sources, slices;
   double beta, eps, least_bias;
+  const float* dout;
+  float *dheatmaps, *dweight, *dbias, *patches, *partials, *out;
+  unsigned char* redone;
 };
 
 template <class Config>
@@ -45,7 +46,7 @@ struct Strip : Layout<Config> {
     for (int i = 0; i < patch; ++i) {
       const int dy = i / tap_columns - above, dx = i % tap_columns - left;
       const bool inside = live && unsigned(y + dy) < height && unsigned(x + dx) < width;
-      const float heatmap = inside ? __ldg(from + dy * width + dx) : 0;
+      const float heatmap = inside ? from[dy * width + dx] : 0;
       values[i] = at_least(heatmap, inside ? terms.eps : 0);
     }
   }
@@ -181,7 +182,7 @@ __device__ void direct_adjoints(const DirectArguments& args) {
       const float sum = sum_across_warp<slots>(dpair);
       float* place = partials + joint * slots + lane;
       if (lane < slots && first == start) *place = sum;
-      else if (lane < slots) atomicAdd(place, sum);
+      else if (lane < slots) add_to(place, sum);
     }
     if (args.dheatmaps && pixels.live) {
       float* to = args.patches + source * strips * Pixels::patch + first + threadIdx.x;

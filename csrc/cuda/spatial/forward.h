@@ -1,11 +1,11 @@
 // The forward pass: `spectra`, then `messages`, then `redo_messages` for what float32 could not resolve.
 #pragma once
 
-#include "cuda/spatial/pairs.h"
+#include "cuda/spatial/last_resort.h"
 
 namespace fastpose::spatial {
 
-// Members named after a part of the workspace are offsets in bytes (Workspace in gpu_plan.py).
+// Members named after a part of the workspace are offsets in bytes (Forward in gpu_plan.py).
 struct SpectraArguments {
   const float *heatmaps, *weight;
   unsigned char* workspace;
@@ -26,7 +26,7 @@ __device__ void spectra(const SpectraArguments& args) {
   const Block block(args);
   for (int task = blockIdx.x; task < args.priors + args.maps; task += gridDim.x) {
     Bin<float>* record = Block::records(args, 0) + task * Block::record;
-    const auto store = [&](int bin, Z z) { record[bin] = z; };
+    const auto store = [&](Offset bin, Z z) { record[bin] = z; };
     const float squares = Block::sum(task < args.priors ? block.prior_spectrum(args.weight, task, store)
                                                         : block.map_spectrum(args.heatmaps, task - args.priors, store));
     Block::close(record, 1, sqrtf(squares) + 1e-16f);  // The addend stands for squares that underflowed.
@@ -42,15 +42,19 @@ struct MessageArguments {
   long long scratch, arrivals, map_spectra, partials;
   int samples, joints, sources, groups;
   double beta, eps, least_bias;
-  float norm_error, peak_error, tolerance;
+  float norm_error, peak_error, tolerance, least_share;
+  double exact_error;  // of a float64 transform, per norm and tolerance
 };
 
 // A task sums one group of sources for one (sample, joint). Few samples would leave the card idle, so then there
-// are several groups: each leaves a partial sum and its error bound, and the last to arrive adds them in order.
+// are several groups: each leaves a partial sum, and the last to arrive adds them in order.
 template <class Config>
 struct Task {
   using S = typename Config::Storage;
-  static constexpr int pixels = Layout<Config>::pixels;
+  static constexpr int pixels = Layout<Config>::pixels, wide = 16 / sizeof(S);
+  // Sums over the sources that decide on a redo. They follow a partial sum's pixels.
+  using Verdict = Pack<S, wide>;
+  static constexpr int verdict_at = ceil_div(pixels, wide) * wide;
 
   const MessageArguments<Config>& args;
   int map, sample, joint, first_source, end_source;
@@ -68,10 +72,17 @@ struct Task {
     return reinterpret_cast<S*>(args.workspace + args.partials) + (1LL * map * args.groups + group) * Config::partial;
   }
 
-  // Whether this block has completed the map. If so, thread 0's `error` has become that of all the groups.
-  FASTPOSE_MATH bool finish(S& error) const {
+  // A transform's barriers come between this and the first addition.
+  FASTPOSE_MATH void clear() const {
+    constexpr int count = pixels % wide == 0 ? wide : 1;
+#pragma unroll 1
+    for (int i = threadIdx.x * count; i < pixels; i += Config::threads * count) store_pack(total + i, Pack<S, count>{});
+  }
+
+  // Whether this block has completed the map. If so, thread 0's verdict has become that of all the groups.
+  FASTPOSE_MATH bool finish(Verdict& verdict) const {
     if (args.groups == 1) return true;
-    if (threadIdx.x == 0) total[pixels] = error;
+    if (threadIdx.x == 0) store_pack(total + verdict_at, verdict);
     __threadfence();
     __syncthreads();
     bool last = false;
@@ -83,10 +94,10 @@ struct Task {
     }
     if (!__syncthreads_or(last)) return false;
 
-    // Thread 0 starts at the end, where the errors are.
-    constexpr int wide = 16 / sizeof(S), batch = 8;
+    // Thread 0 starts at the end, where the verdicts are.
+    constexpr int batch = 8;
 #pragma unroll 1
-    for (int first = (pixels / wide - int(threadIdx.x)) * wide; first >= 0; first -= Config::threads * wide) {
+    for (int first = verdict_at - int(threadIdx.x) * wide; first >= 0; first -= Config::threads * wide) {
       Pack<S, wide> sum = {};
 #pragma unroll 1
       for (int group = 0; group < args.groups; group += batch) {
@@ -98,19 +109,24 @@ struct Task {
 #pragma unroll
         for (int i = 0; i < batch * wide; ++i) sum[i % wide] += parts[i / wide][i % wide];
       }
-      if (first + wide > pixels) error = sum[pixels % wide];
-      if (pixels % wide == 0 && first < pixels) store_pack(out + first, sum);
-      if constexpr (pixels % wide != 0)
+      if (first == verdict_at) {
+        verdict = sum;
+      } else if constexpr (pixels % wide == 0) {
+        store_pack(out + first, sum);
+      } else {
 #pragma unroll
         for (int i = 0; i < wide; ++i)
           if (first + i < pixels) out[first + i] = sum[i];
+      }
     }
     return true;
   }
 };
 
-// Multiply, inverse transform, bias, log and sum. A source's share of the error bound is its round-off over its
-// least message, which is no less than the share at any one pixel and needs no second plane of sums.
+// Multiply, inverse transform, bias, log and sum. Two things send a (sample, joint) to the redo:
+//  - Its error bound. A source adds its round-off over its least message, which is no less than its share at any
+//    pixel. Round-off follows the convolution's peak, which may lie off the map; the sum of the bins bounds it.
+//  - All of its messages falling off the map. Its true gradients are then smaller than their round-off.
 template <class Config>
 __device__ void messages(const MessageArguments<Config>& args) {
   using Block = Pairs<Config>;
@@ -118,7 +134,8 @@ __device__ void messages(const MessageArguments<Config>& args) {
   const Block block(args);
   for (int index = blockIdx.x; index < args.samples * args.joints * args.groups; index += gridDim.x) {
     const Task<Config> task(args, index);
-    float error = 0;
+    task.clear();
+    float error = 0, heard = 0;
 #pragma unroll 1
     for (int source = task.first_source; source < task.end_source; ++source) {
       const int pair = task.joint * args.sources + source;
@@ -126,14 +143,20 @@ __device__ void messages(const MessageArguments<Config>& args) {
       const Bin<float>* map = Block::records(args, args.map_spectra) + (task.sample * args.sources + source) * Block::record;
       const float background = block.terms.background(args.bias[pair]);
       const float norms = map[Block::norm].re * prior[Block::norm].re;
-      const auto product = [&](int bin) { return read(map[bin]) * read(prior[bin]); };
-      const Z range = Block::reduce(block.add_logs(product, background, task.total, source == task.first_source),
-                                    [](Z a, Z b) { return Z{fminf(a.re, b.re), fmaxf(a.im, b.im)}; });
-      const float round_off = fminf(args.norm_error * norms, args.peak_error * range.im);
+      float figures[] = {3e38f, 0, 0}, &least = figures[0], &most = figures[1], &peak = figures[2];
+      const auto product = [&](Offset bin) {
+        const Z z = read(map[bin]) * read(prior[bin]);
+        return peak += fabsf(z.re) + fabsf(z.im), z;
+      };
+      block.add_logs(product, background, task.total, least, most);
+      Block::reduce(figures, [](int i, float a, float b) { return i == 0 ? fminf(a, b) : i == 1 ? fmaxf(a, b) : a + b; });
+      const float round_off = fminf(args.norm_error * norms, args.peak_error * peak);
       // Norms that are NaN or near overflow leave nothing to trust.
-      error += norms < 1e30f ? round_off * reciprocal(fmaxf(range.re, 0) + background) : 1;
+      error += norms < 1e30f ? round_off * reciprocal(fmaxf(least, 0) + background) : 1;
+      heard += most >= args.least_share * peak;
     }
-    if (task.finish(error) && threadIdx.x == 0) args.redone[task.map] = !(error <= args.tolerance);
+    typename Task<Config>::Verdict verdict{error, heard};
+    if (task.finish(verdict) && threadIdx.x == 0) args.redone[task.map] = !(verdict[0] <= args.tolerance && verdict[1] > 0);
   }
 }
 
@@ -149,16 +172,22 @@ __device__ void redo_messages(const MessageArguments<Config>& args) {
   for (int index = blockIdx.x; index < args.samples * args.joints * args.groups; index += gridDim.x) {
     const Task<Config> task(args, index);
     if (!args.redone[task.map]) continue;
+    task.clear();
 #pragma unroll 1
     for (int source = task.first_source; source < task.end_source; ++source) {
       const int pair = task.joint * args.sources + source;
-      block.map_spectrum(args.heatmaps, task.sample * args.sources + source, [&](int bin, Z z) { product[bin] = z; });
-      block.prior_spectrum(args.weight, pair, [&](int bin, Z z) { product[bin] = z * read(product[bin]); });
-      block.add_logs([&](int bin) { return read(product[bin]); }, block.terms.background(args.bias[pair]), task.total,
-                     source == task.first_source);
+      const int map = task.sample * args.sources + source;
+      const auto load = [&](Offset bin) { return read(product[bin]); };
+      const double map_squares = block.map_spectrum(args.heatmaps, map, [&](Offset bin, Z z) { product[bin] = z; });
+      const double prior_squares =
+          block.prior_spectrum(args.weight, pair, [&](Offset bin, Z z) { product[bin] = z * load(bin); });
+      const PlainSums<Config> sums(block, args, map, pair);
+      double least = 0, most = 0;
+      if (sums.needed(load, map_squares, prior_squares)) sums.add_logs(task.total);
+      else block.add_logs(load, sums.background, task.total, least, most);
     }
-    typename Config::Storage error = 0;
-    task.finish(error);
+    typename Task<Config>::Verdict unused{};
+    task.finish(unused);
   }
 }
 

@@ -62,7 +62,7 @@ class Pairs : public Transform<Config>, public Layout<Config> {
   template <class Store>
   FASTPOSE_MATH T map_spectrum(const S* heatmaps, long long index, Store store) const {
     T squares = 0;
-    const auto visit = [&](int, S heatmap, T) {
+    const auto visit = [&](Offset, S heatmap, T) {
       const T value = terms.map(heatmap);
       return squares += value * value, value;
     };
@@ -73,7 +73,7 @@ class Pairs : public Transform<Config>, public Layout<Config> {
   template <class Store>
   FASTPOSE_MATH T prior_spectrum(const S* weight, long long pair, Store store) const {
     T squares = 0;
-    const auto visit = [&](int, S raw, T) {
+    const auto visit = [&](Offset, S raw, T) {
       const T value = terms.prior(raw);
       return squares += value * value, value * T(1. / Base::bins);
     };
@@ -81,26 +81,21 @@ class Pairs : public Transform<Config>, public Layout<Config> {
     return squares;
   }
 
-  // Adds log(message + background) to `total`, or starts it. Returns the least and greatest message that this
-  // thread has seen. A pixel's additions all come from one thread, so their order is fixed; as atomics they spare
-  // it the wait for the old value.
+  // Adds log(message + background) to `total`, and widens the range of messages that this thread has seen. A
+  // pixel's additions all come from one thread, so their order is fixed.
   template <class Load>
-  FASTPOSE_MATH Z add_logs(Load product, T background, S* total, bool starts) const {
-    Z range{3e38f, 0};
-    Base::template inverse<Message>(product, nullptr, [&](int pixel, S, T message) {
-      range = {fmin(range.re, message), fmax(range.im, message)};
-      const S energy = logarithm(at_least(message, T(0)) + background, S());
-      if (starts) total[pixel] = energy;
-      else atomicAdd(total + pixel, energy);
+  FASTPOSE_MATH void add_logs(Load product, T background, S* total, T& least, T& most) const {
+    Base::template inverse<Message>(product, nullptr, [&](Offset pixel, S, T message) {
+      least = fmin(least, message), most = fmax(most, message);
+      add_to(total + pixel, logarithm(at_least(message, T(0)) + background, S()));
     });
-    return range;
   }
 
   // Stores the spectrum of the message's gradient, and returns this thread's share of that gradient's sum.
   template <class Load, class Store>
   FASTPOSE_MATH T pull_back(Load product, T background, const S* dout, Store store) const {
     T total = 0;
-    const auto visit = [&](int, S cotangent, T message) {
+    const auto visit = [&](Offset, S cotangent, T message) {
       const T slope = cotangent * reciprocal(at_least(message, T(0)) + background);
       return total += slope, slope;
     };
@@ -112,7 +107,7 @@ class Pairs : public Transform<Config>, public Layout<Config> {
   template <class Load, class Write>
   FASTPOSE_MATH void map_gradient(Load load, const S* heatmaps, S* dheatmaps, long long index, Write write) const {
     S* gradient = dheatmaps + index * this->pixels;
-    Base::template inverse<Map>(load, heatmaps + index * this->pixels, [&](int pixel, S heatmap, T value) {
+    Base::template inverse<Map>(load, heatmaps + index * this->pixels, [&](Offset pixel, S heatmap, T value) {
       write(gradient + pixel, terms.clamped(heatmap) ? S(0) : S(value));
     });
   }
@@ -121,7 +116,7 @@ class Pairs : public Transform<Config>, public Layout<Config> {
   FASTPOSE_MATH void prior_gradient(Load load, const S* weight, S* dweight, long long pair, Write write) const {
     const long long first = pair * this->weights + this->first_tap;
     S* gradient = dweight + first;
-    Base::template inverse<Prior>(load, weight + first, [&](int tap, S raw, T value) {
+    Base::template inverse<Prior>(load, weight + first, [&](Offset tap, S raw, T value) {
       write(gradient + tap, S(value * T(1. / Base::bins) * terms.prior_slope(raw)));
     });
   }

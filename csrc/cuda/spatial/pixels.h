@@ -73,12 +73,15 @@ struct Layout {
   static FASTPOSE_MATH void clear_margins(S* dweight) {
     constexpr int columns = Config::kernel_columns, spare_columns = columns - Config::tap_columns;
     constexpr int above = Config::start_row * columns, inside = Config::tap_rows * columns;
+#pragma unroll 1
     for (int i = threadIdx.x; i < weights - inside; i += Config::threads) dweight[i < above ? i : i + inside] = 0;
-    if constexpr (spare_columns > 0)
+    if constexpr (spare_columns > 0) {
+#pragma unroll 1
       for (int i = threadIdx.x; i < Config::tap_rows * spare_columns; i += Config::threads) {
         const int x = i % spare_columns;
         dweight[above + i / spare_columns * columns + (x < Config::start_column ? x : x + Config::tap_columns)] = 0;
       }
+    }
   }
 };
 

@@ -14,6 +14,10 @@
 
 namespace fastpose::spatial {
 
+// Of a bin or pixel in global memory. Added in 64 bits, constants fold into the instruction; in 32 bits each
+// access costs four more.
+using Offset = long long;
+
 // Aligned, so that it moves in one instruction.
 template <class T>
 struct alignas(2 * sizeof(T)) Bin : fft::Complex<T> {
@@ -44,7 +48,23 @@ struct Radices<Radix, Rest...> {
 template <int Top, int Rows, int Columns, int Centre, int Pitch>
 struct Window {
   static constexpr int top = Top, rows = Rows, columns = Columns, centre = Centre, pitch = Pitch;
-  static FASTPOSE_MATH bool has_row(unsigned row) { return int(row) >= Top && int(row) < Top + Rows; }
+  static FASTPOSE_MATH bool has_row(int row) { return row >= Top && row < Top + Rows; }
+};
+
+// Count pixels of one column, Step rows apart, as far as `rows` reach. The first Sure of them always exist: they
+// need no branch, and their instructions can interleave.
+template <int Count, int Sure, int Step, int Pitch>
+struct Batch {
+  Offset first;
+  int rows;
+
+  template <class Act>
+  FASTPOSE_MATH void operator()(bool wanted, Act act) const {
+    if (!wanted) return;
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      if (i < Sure || i * Step < rows) act(i, first + i * Step * Pitch);
+  }
 };
 
 // exp(i pi k / n). Rounding k / n would cost as much accuracy as the rest of the transform, hence the correction.
@@ -72,6 +92,7 @@ class Transform {
 
   // Call this once before anything else. It ends with a barrier.
   static FASTPOSE_MATH void fill_tables() {
+#pragma unroll 1
     for (int i = threadIdx.x; i < table_entries; i += threads) {
       int k = i, n = 2 * width;
       if (i >= width + Down::twiddles) twiddle_angle<Across>(i - width - Down::twiddles, k, n);
@@ -107,24 +128,28 @@ class Transform {
     columns<Window, fft::forward>(store);
   }
 
-  // Combines two values from each thread, in a fixed order. Only thread 0 gets the result, and the block must
-  // pass another barrier before it calls this again.
-  template <class Combine>
-  static FASTPOSE_MATH Z reduce(Z z, Combine combine) {
+  // Combines the threads' values in a fixed order, with `combine(i, a, b)` for value i. Only thread 0 gets the
+  // result, and the block must pass another barrier before it calls this again.
+  template <int Count, class Combine>
+  static FASTPOSE_MATH void reduce(T (&values)[Count], Combine combine) {
+    static_assert(Count * threads / 32 <= 2 * spare_entries);
+    T* per_warp = reinterpret_cast<T*>(twists() + table_entries);
 #pragma unroll
-    for (int bit = 16; bit > 0; bit /= 2)
-      z = combine(z, Z{__shfl_xor_sync(whole_warp, z.re, bit), __shfl_xor_sync(whole_warp, z.im, bit)});
-    Bin<T>* per_warp = twists() + table_entries;
-    if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = z;
+    for (int i = 0; i < Count; ++i) {
+#pragma unroll
+      for (int bit = 16; bit > 0; bit /= 2) values[i] = combine(i, values[i], __shfl_xor_sync(whole_warp, values[i], bit));
+      if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32 * Count + i] = values[i];
+    }
     __syncthreads();
-    if (threadIdx.x == 0)
+    if (threadIdx.x > 0) return;
 #pragma unroll
-      for (int warp = 1; warp < threads / 32; ++warp) z = combine(z, read(per_warp[warp]));
-    return z;
+    for (int i = Count; i < threads / 32 * Count; ++i) values[i % Count] = combine(i % Count, values[i % Count], per_warp[i]);
   }
 
   static FASTPOSE_MATH T sum(T value) {
-    return reduce({value, 0}, [](Z a, Z b) { return Z{a.re + b.re, 0}; }).re;
+    T values[] = {value};
+    reduce(values, [](int, T a, T b) { return a + b; });
+    return values[0];
   }
 
  private:
@@ -134,8 +159,8 @@ class Transform {
   static constexpr int pitch = width | 1, column_pitch = resident ? pitch : tile_columns;
   static constexpr int tile_entries =
       tile_rows * pitch > height * column_pitch ? tile_rows * pitch : height * column_pitch;
-  static constexpr int table_entries = width + Down::twiddles + Across::twiddles;
-  static_assert((tile_entries + table_entries + threads / 32) * sizeof(Z) <= Config::shared_bytes);
+  static constexpr int table_entries = width + Down::twiddles + Across::twiddles, spare_entries = 48;
+  static_assert((tile_entries + table_entries + spare_entries) * sizeof(Z) <= Config::shared_bytes);
   static_assert(!resident || (tile_rows == height && tile_columns == width));
 
   Bin<T>* scratch;
@@ -152,30 +177,29 @@ class Transform {
     }
   }
 
-  // One stage over `lines` lines of Length points. It reads and writes the same places, so it needs no barrier.
+  // One stage over `lines` lines of Length points. A butterfly writes the places that it read, each of which it
+  // names as (line, position of its first point, distance from there).
   template <class Stages, int Length, int Sign, int MostLines, class Load, class Store>
-  static FASTPOSE_MATH void stage(const Bin<T>* table, unsigned lines, Load load, Store store) {
-    constexpr unsigned radix = Stages::radix, stride = Stages::stride;
+  static FASTPOSE_MATH void stage(const Bin<T>* table, int lines, Load load, Store store) {
+    constexpr int radix = Stages::radix, stride = Stages::stride;
     // Half a warp that straddled two butterflies would meet itself in the banks. Idle lanes are cheaper, if few.
     constexpr unsigned padded = ceil_div(MostLines, 16) * 16, lanes = 7 * padded <= 8 * MostLines ? padded : MostLines;
 #pragma unroll 1
     for (unsigned item = threadIdx.x; item < lanes * (Length / radix); item += threads) {
-      const unsigned line = item % lanes, butterfly = item / lanes;
+      const int line = item % lanes, butterfly = item / lanes, phase = item / lanes % stride;
       if (line >= lines) continue;
-      const unsigned phase = butterfly % stride;
-      const unsigned first = Stages::length == Length ? phase : (butterfly - phase) * radix + phase;
+      const int first = Stages::length == Length ? phase : (butterfly - phase) * radix + phase;
       const Bin<T>* twiddles = table + phase * radix;
       Z z[radix];
 #pragma unroll
-      for (unsigned r = 0; r < radix; ++r) z[r] = load(line, first + r * stride);
+      for (int r = 0; r < radix; ++r) z[r] = load(line, first, r * stride);
       if constexpr (Sign == fft::forward) fft::dft<radix, Sign>(z);
-      if constexpr (!Stages::last)
 #pragma unroll
-        for (unsigned r = 1; r < radix; ++r)
-          z[r] = Sign == fft::forward ? z[r] * read(twiddles[r]) : times_conjugate(z[r], read(twiddles[r]));
+      for (int r = 1; r < (Stages::last ? 1 : radix); ++r)
+        z[r] = Sign == fft::forward ? z[r] * read(twiddles[r]) : times_conjugate(z[r], read(twiddles[r]));
       if constexpr (Sign == fft::inverse) fft::dft<radix, Sign>(z);
 #pragma unroll
-      for (unsigned r = 0; r < radix; ++r) store(line, first + r * stride, z[r]);
+      for (int r = 0; r < radix; ++r) store(line, first, r * stride, z[r]);
     }
     __syncthreads();
   }
@@ -186,8 +210,8 @@ class Transform {
     if constexpr (Stages::last) {
       stage<Stages, Length, Sign, MostLines>(table, lines, load, store);
     } else {
-      const auto take = [&](int line, int position) { return read(*place(line, position)); };
-      const auto put = [&](int line, int position, Z z) { *place(line, position) = z; };
+      const auto take = [&](int line, int first, int ahead) { return read(*place(line, first + ahead)); };
+      const auto put = [&](int line, int first, int ahead, Z z) { *place(line, first + ahead) = z; };
       const Bin<T>* next = table + Stages::length;
       if constexpr (Sign == fft::forward) {
         stage<Stages, Length, Sign, MostLines>(table, lines, load, put);
@@ -206,16 +230,18 @@ class Transform {
     for (int left = 0; left < width; left += tile_columns) {
       const int lines = min(tile_columns, width - left);
       const auto place = [](int x, int y) { return tile() + y * column_pitch + x; };
-      const auto plane = [&](int x, int y) { return resident ? place(x, y) : scratch + y * width + left + x; };
+      const auto bin = [&](int x, int y, int ahead) { return Offset(y * width + left + x) + ahead * width; };
+      const auto plane = [&](int x, int y, int ahead) { return resident ? place(x, y + ahead) : scratch + bin(x, y, ahead); };
       if constexpr (Sign == fft::forward) {
         pass<Down, height, Sign, tile_columns>(
-            twists() + width, lines, place, [&](int x, int y) { return Window::has_row(y) ? read(*plane(x, y)) : Z{}; },
-            [&](int x, int y, Z z) { spectrum(y * width + left + x, z); });
+            twists() + width, lines, place,
+            [&](int x, int y, int ahead) { return Window::has_row(y + ahead) ? read(*plane(x, y, ahead)) : Z{}; },
+            [&](int x, int y, int ahead, Z z) { spectrum(bin(x, y, ahead), z); });
       } else {
         pass<Down, height, Sign, tile_columns>(
-            twists() + width, lines, place, [&](int x, int y) { return spectrum(y * width + left + x); },
-            [&](int x, int y, Z z) {
-              if (Window::has_row(y)) *plane(x, y) = z;
+            twists() + width, lines, place, [&](int x, int y, int ahead) { return spectrum(bin(x, y, ahead)); },
+            [&](int x, int y, int ahead, Z z) {
+              if (Window::has_row(y + ahead)) *plane(x, y, ahead) = z;
             });
       }
     }
@@ -225,8 +251,9 @@ class Transform {
   static FASTPOSE_MATH void along_rows(Bin<T>* rows, int lines) {
     const auto place = [&](int y, int x) { return rows + y * pitch + x; };
     pass<Across, width, Sign, MostLines>(
-        twists() + width + Down::twiddles, lines, place, [&](int y, int x) { return read(*place(y, x)); },
-        [&](int y, int x, Z z) { *place(y, x) = z; });
+        twists() + width + Down::twiddles, lines, place,
+        [&](int y, int x, int ahead) { return read(*place(y, x + ahead)); },
+        [&](int y, int x, int ahead, Z z) { *place(y, x + ahead) = z; });
   }
 
   template <class Window, bool Inverse, bool Forward, class Given, class Visit>
@@ -238,7 +265,7 @@ class Transform {
       Bin<T>* rows = tile() + (resident ? Window::top * pitch : 0);
       if constexpr (Inverse && !resident) exchange<true>(Window::top + top, lines);
       if constexpr (Inverse) along_rows<fft::inverse, most>(rows, lines);
-      pixels<Window, Inverse, Forward>(rows, top, lines, given, visit);
+      visit_pixels<Window, Inverse, Forward, most>(rows, top, lines, given, visit);
       if constexpr (Forward) along_rows<fft::forward, most>(rows, lines);
       if constexpr (Forward && !resident) exchange<false>(Window::top + top, lines);
     }
@@ -248,6 +275,7 @@ class Transform {
   template <bool In>
   FASTPOSE_MATH void exchange(int top, unsigned lines) const {
     Bin<T>* waiting = scratch + top * width;
+#pragma unroll 1
     for (unsigned i = threadIdx.x; i < lines * width; i += threads) {
       Bin<T>* near = tile() + i + i / width * (pitch - width);
       if constexpr (In) copy_async<sizeof(Z)>(near, waiting + i);
@@ -257,44 +285,45 @@ class Transform {
     __syncthreads();
   }
 
-  // Shows `visit` the pixels of some rows. Lanes run along x here, so that global memory is coalesced.
-  template <class Window, bool Inverse, bool Forward, class Given, class Visit>
-  static FASTPOSE_MATH void pixels(Bin<T>* rows, int top, unsigned lines, Given given, Visit visit) {
+  static FASTPOSE_MATH constexpr int last_batch(int lines, int step, int batch) {
+    return lines / step - (ceil_div(lines, step * batch) - 1) * batch;
+  }
+
+  // Shows `visit` the pixels of some rows. A thread keeps to one column, so that its addresses are constant
+  // offsets and a warp's are coalesced.
+  template <class Window, bool Inverse, bool Forward, int MostLines, class Given, class Visit>
+  static FASTPOSE_MATH void visit_pixels(Bin<T>* rows, int top, int lines, Given given, Visit visit) {
     // A column's imaginary part is the pixel `width` to its right, or minus the one `width` to its left.
     constexpr int shift = Window::centre > 0 ? -width : width, sign = Window::centre > 0 ? -1 : 1;
-    constexpr bool loads = !same_type<Given, decltype(nullptr)>;
-    constexpr int batch = 8;
-    const auto has = [](unsigned x, int part) {
-      constexpr int right = Window::columns - Window::centre;
-      if (part == 0) return right >= width || int(x) < right;
-      return Window::centre > 0 ? int(x) >= width - Window::centre : right > width && int(x) < right - width;
-    };
-    const auto offset = [&](unsigned i, int part) {
-      return top * Window::pitch + int(i) + int(i / width) * (Window::pitch - width) + Window::centre + part * shift;
-    };
+    constexpr int right = Window::columns - Window::centre;
+    constexpr int lanes = ceil_div(width, ceil_div(width, threads)), step = threads / lanes;
+    constexpr int turns = ceil_div(MostLines, step), batch = ceil_div(turns, ceil_div(turns, 32 / sizeof(T)));
+    constexpr int whole = last_batch(MostLines, step, batch), last = last_batch((Window::rows - 1) % MostLines + 1, step, batch);
+    constexpr int sure = whole < last ? whole : last;
 #pragma unroll 1
-    for (unsigned first = threadIdx.x; first < lines * width; first += batch * threads) {
-      // All of a batch's loads are under way before the first is needed.
-      S values[batch][2] = {};
-      if constexpr (loads)
-#pragma unroll
-        for (int slot = 0; slot < 2 * batch; ++slot) {
-          const unsigned i = first + slot / 2 * threads;
-          if (i < lines * width && has(i % width, slot % 2)) values[slot / 2][slot % 2] = __ldg(given + offset(i, slot % 2));
+    for (int x = threadIdx.x < step * lanes ? threadIdx.x % lanes : width; x < width; x += lanes) {
+      const bool has_re = right >= width || x < right;
+      const bool has_im = Window::centre > 0 ? x >= width - Window::centre : right > width && x < right - width;
+      const Z twist = read(twists()[x]);
+#pragma unroll 1
+      for (int y = threadIdx.x / lanes; y < lines; y += batch * step) {
+        Bin<T>* place = rows + y * pitch + x;
+        const Batch<batch, sure, step, Window::pitch> each{(top + y) * Window::pitch + Window::centre + x, lines - y};
+        // All of a batch's loads are under way before the first is needed.
+        S at_re[batch] = {}, at_im[batch] = {};
+        if constexpr (!same_type<Given, decltype(nullptr)>) {
+          each(has_re, [&](int i, Offset offset) { at_re[i] = given[offset]; });
+          each(has_im, [&](int i, Offset offset) { at_im[i] = given[offset + shift]; });
         }
-#pragma unroll
-      for (int slot = 0; slot < batch; ++slot) {
-        const unsigned i = first + slot * threads, x = i % width;
-        if (i >= lines * width) break;
-        Bin<T>& place = rows[i + i / width * (pitch - width)];
-        const Z twist = read(twists()[x]), z = Inverse ? times_conjugate(read(place), twist) : Z{};
+        Z before[batch] = {}, after[batch] = {};
+        each(Inverse, [&](int i, Offset) { before[i] = times_conjugate(read(place[i * step * pitch]), twist); });
         if constexpr (Forward) {
-          const T re = has(x, 0) ? T(visit(offset(i, 0), values[slot][0], z.re)) : 0;
-          const T im = has(x, 1) ? sign * T(visit(offset(i, 1), values[slot][1], sign * z.im)) : 0;
-          place = Z{re, im} * twist;
+          each(has_re, [&](int i, Offset offset) { after[i].re = visit(offset, at_re[i], before[i].re); });
+          each(has_im, [&](int i, Offset offset) { after[i].im = sign * visit(offset + shift, at_im[i], sign * before[i].im); });
+          each(true, [&](int i, Offset) { place[i * step * pitch] = after[i] * twist; });
         } else {
-          if (has(x, 0)) visit(offset(i, 0), values[slot][0], z.re);
-          if (has(x, 1)) visit(offset(i, 1), values[slot][1], sign * z.im);
+          each(has_re, [&](int i, Offset offset) { visit(offset, at_re[i], before[i].re); });
+          each(has_im, [&](int i, Offset offset) { visit(offset + shift, at_im[i], sign * before[i].im); });
         }
       }
     }

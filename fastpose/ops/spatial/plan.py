@@ -16,6 +16,8 @@ UNIT_ROUNDOFF = 2.0**-24
 NORM_FACTOR = 6.0
 PEAK_FACTOR = 12.0
 TOLERANCE = 1e-2
+# It is also redone if every source's message falls off the map, all but this share of the convolution's peak.
+LEAST_SHARE = 1e-3
 
 # softplus(bias) is held at or above this, so that no log is infinite and no reciprocal overflows float32.
 LEAST_BIAS = 1e-30

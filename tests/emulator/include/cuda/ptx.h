@@ -25,6 +25,11 @@ inline float approximate_reciprocal(float x) { return perturbed(1.0 / x, x, 0x1p
 inline float approximate_exp2(float x) { return x < -126 ? 0 : perturbed(__builtin_exp2(x), x, 0x1p-23); }
 inline float approximate_log2(float x) { return perturbed(__builtin_log2(x), x, 0x1p-23); }
 
+template <class T>
+void add_to(T* place, T x) {
+  *place += x;
+}
+
 template <int Bytes>
 void copy_async(void* to, const void* from, bool live = true) {
   emulator::copy_async(to, from, Bytes, live);
