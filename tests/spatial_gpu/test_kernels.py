@@ -115,9 +115,9 @@ def test_one_hot_map_with_narrow_prior_and_tiny_bias(device, bias):
     assert divmod(ours[0].argmax().item(), SMALL.size[1]) == (8, 13)
 
 
-@pytest.mark.parametrize("bias", [1e-4, 0.1])
-def test_a_message_that_falls_off_the_map_leaves_no_round_off_on_it(device, bias):
-    inputs = spike(SMALL, (10, 10), (0, 12), 100, bias, floor=-27.0)
+@pytest.mark.parametrize(("peak", "bias"), [(100, 1e-4), (100, 0.1), (1e-4, 1e-5)])
+def test_a_message_that_falls_off_the_map_leaves_no_round_off_on_it(device, peak, bias):
+    inputs = spike(SMALL, (10, 10), (0, 12), peak, bias, floor=-27.0)
     assert_within_promise(results_on(device, inputs), results(by_definition, inputs, torch.float64))
 
 
@@ -133,9 +133,10 @@ def test_float32_float64_and_plain_sums_in_one_call(device, case):
     assert ((ours[2] - exact[2]).abs().amax((2, 3)) <= 1e-2 * exact[2].abs().amax((2, 3)))[2].all()
 
 
-def test_softmax_maps_stay_in_float32(device):
+def test_softmax_and_blank_maps_stay_in_float32(device):
     maps, weight, bias = sharp_inputs(1, 14, PAPER.size, PAPER.kernel, 1, 1e-4)
     assert not redone(device, (maps / maps.sum((2, 3), keepdim=True), weight, bias)).any()
+    assert not redone(device, (maps * 0, weight[:2], bias[:2])).any()
 
 
 def test_values_beyond_float32s_products(device):

@@ -36,7 +36,7 @@ __device__ void adjoints(const AdjointArguments& args) {
     const float total = Block::sum(block.pull_back(
         [&](Offset bin) { return read(map[bin]) * read(prior[bin]); }, block.terms.background(args.bias[pair]),
         args.dout + output * Block::pixels, [&](Offset bin, Z z) { record[bin] = z; }));
-    Block::close(record, total, 0);
+    Block::close(record, total, {});
   }
 }
 
@@ -111,9 +111,9 @@ __device__ void redo_gradients(const GradientArguments<Config>& args) {
       if (!args.redone[output]) continue;
       const int index = sample * args.sources + source;
       if (!met || !owns_prior)
-        prior_squares = block.prior_spectrum(args.weight, pair, [&](Offset bin, Z z) { prior[bin] = z; });
+        prior_squares = block.prior_spectrum(args.weight, pair, [&](Offset bin, Z z) { prior[bin] = z; }).squares;
       if (!met || owns_prior)
-        map_squares = block.map_spectrum(args.heatmaps, index, [&](Offset bin, Z z) { map[bin] = z; });
+        map_squares = block.map_spectrum(args.heatmaps, index, [&](Offset bin, Z z) { map[bin] = z; }).squares;
       met = true;
 
       const auto product = [&](Offset bin) { return read(own[bin]) * read(partner[bin]); };

@@ -27,9 +27,11 @@ __device__ void spectra(const SpectraArguments& args) {
   for (int task = blockIdx.x; task < args.priors + args.maps; task += gridDim.x) {
     Bin<float>* record = Block::records(args, 0) + task * Block::record;
     const auto store = [&](Offset bin, Z z) { record[bin] = z; };
-    const float squares = Block::sum(task < args.priors ? block.prior_spectrum(args.weight, task, store)
-                                                        : block.map_spectrum(args.heatmaps, task - args.priors, store));
-    Block::close(record, 1, sqrtf(squares) + 1e-16f);  // The addend stands for squares that underflowed.
+    const auto sums = task < args.priors ? block.prior_spectrum(args.weight, task, store)
+                                         : block.map_spectrum(args.heatmaps, task - args.priors, store);
+    float totals[] = {sums.squares, sums.mass};
+    Block::reduce(totals, [](int, float a, float b) { return a + b; });
+    Block::close(record, 1, {sqrtf(totals[0]) + 1e-16f, totals[1]});  // The addend covers squares that underflowed.
   }
 }
 
@@ -126,7 +128,7 @@ struct Task {
 // Multiply, inverse transform, bias, log and sum. Two things send a (sample, joint) to the redo:
 //  - Its error bound. A source adds its round-off over its least message, which is no less than its share at any
 //    pixel. Round-off follows the convolution's peak, which may lie off the map; the sum of the bins bounds it.
-//  - All of its messages falling off the map. Its true gradients are then smaller than their round-off.
+//  - All that its sources send above eps falling off the map. Its true gradients are then below their round-off.
 template <class Config>
 __device__ void messages(const MessageArguments<Config>& args) {
   using Block = Pairs<Config>;
@@ -135,14 +137,15 @@ __device__ void messages(const MessageArguments<Config>& args) {
   for (int index = blockIdx.x; index < args.samples * args.joints * args.groups; index += gridDim.x) {
     const Task<Config> task(args, index);
     task.clear();
-    float error = 0, heard = 0;
+    float error = 0, sent = 0, heard = 0;
 #pragma unroll 1
     for (int source = task.first_source; source < task.end_source; ++source) {
       const int pair = task.joint * args.sources + source;
       const Bin<float>* prior = reinterpret_cast<const Bin<float>*>(args.prior_spectra) + pair * Block::record;
       const Bin<float>* map = Block::records(args, args.map_spectra) + (task.sample * args.sources + source) * Block::record;
       const float background = block.terms.background(args.bias[pair]);
-      const float norms = map[Block::norm].re * prior[Block::norm].re;
+      const Z map_size = read(map[Block::norm]), prior_size = read(prior[Block::norm]);
+      const float norms = map_size.re * prior_size.re;
       float figures[] = {3e38f, 0, 0}, &least = figures[0], &most = figures[1], &peak = figures[2];
       const auto product = [&](Offset bin) {
         const Z z = read(map[bin]) * read(prior[bin]);
@@ -153,10 +156,12 @@ __device__ void messages(const MessageArguments<Config>& args) {
       const float round_off = fminf(args.norm_error * norms, args.peak_error * peak);
       // Norms that are NaN or near overflow leave nothing to trust.
       error += norms < 1e30f ? round_off * reciprocal(fmaxf(least, 0) + background) : 1;
-      heard += most >= args.least_share * peak;
+      sent += map_size.im > 0;
+      heard += map_size.im > 0 && most - block.terms.eps * prior_size.im >= args.least_share * peak;
     }
-    typename Task<Config>::Verdict verdict{error, heard};
-    if (task.finish(verdict) && threadIdx.x == 0) args.redone[task.map] = !(verdict[0] <= args.tolerance && verdict[1] > 0);
+    typename Task<Config>::Verdict verdict{error, sent, heard};
+    if (task.finish(verdict) && threadIdx.x == 0)
+      args.redone[task.map] = !(verdict[0] <= args.tolerance) || (verdict[1] > 0 && verdict[2] == 0);
   }
 }
 
@@ -178,9 +183,10 @@ __device__ void redo_messages(const MessageArguments<Config>& args) {
       const int pair = task.joint * args.sources + source;
       const int map = task.sample * args.sources + source;
       const auto load = [&](Offset bin) { return read(product[bin]); };
-      const double map_squares = block.map_spectrum(args.heatmaps, map, [&](Offset bin, Z z) { product[bin] = z; });
+      const double map_squares =
+          block.map_spectrum(args.heatmaps, map, [&](Offset bin, Z z) { product[bin] = z; }).squares;
       const double prior_squares =
-          block.prior_spectrum(args.weight, pair, [&](Offset bin, Z z) { product[bin] = z * load(bin); });
+          block.prior_spectrum(args.weight, pair, [&](Offset bin, Z z) { product[bin] = z * load(bin); }).squares;
       const PlainSums<Config> sums(block, args, map, pair);
       double least = 0, most = 0;
       if (sums.needed(load, map_squares, prior_squares)) sums.add_logs(task.total);

@@ -9,7 +9,8 @@ namespace fastpose::spatial {
 // A stored spectrum is a record of Config::record entries: the bins, then these two, then zeros.
 //   unit  is 1 for a map, and the sum of the pixels for a message's gradient. The contraction that gives the
 //         prior's gradient thereby leaves the bias's here.
-//   norm  is the 2-norm of a map or prior.
+//   norm  has the 2-norm of a map or prior as its real part, and as its imaginary part the mass: a prior's sum,
+//         or a map's sum above eps.
 // Priors are divided by the number of bins, so that inverse transforms come out at their true size.
 template <class Config>
 class Pairs : public Transform<Config>, public Layout<Config> {
@@ -46,8 +47,8 @@ class Pairs : public Transform<Config>, public Layout<Config> {
   }
 
   // Writes what follows the bins. The values are thread 0's.
-  static FASTPOSE_MATH void close(Bin<T>* spectrum, T unit_value, T norm_value) {
-    if (threadIdx.x == 0) spectrum[unit] = Z{unit_value, 0}, spectrum[norm] = Z{norm_value, 0};
+  static FASTPOSE_MATH void close(Bin<T>* spectrum, T unit_value, Z norm_value) {
+    if (threadIdx.x == 0) spectrum[unit] = Z{unit_value, 0}, spectrum[norm] = norm_value;
     if (norm + 1 + threadIdx.x < record) spectrum[norm + 1 + threadIdx.x] = Z{};
   }
 
@@ -58,27 +59,33 @@ class Pairs : public Transform<Config>, public Layout<Config> {
     return __syncthreads_or(found);
   }
 
-  // These two return the sum of the squares that this thread has seen.
+  // Over the pixels that one thread has seen.
+  struct Sums {
+    T squares, mass;
+  };
+
   template <class Store>
-  FASTPOSE_MATH T map_spectrum(const S* heatmaps, long long index, Store store) const {
-    T squares = 0;
+  FASTPOSE_MATH Sums map_spectrum(const S* heatmaps, long long index, Store store) const {
+    Sums sums{};
     const auto visit = [&](Offset, S heatmap, T) {
       const T value = terms.map(heatmap);
-      return squares += value * value, value;
+      sums.squares += value * value, sums.mass += value - terms.eps;
+      return value;
     };
     Base::template forward<Map>(heatmaps + index * this->pixels, visit, store);
-    return squares;
+    return sums;
   }
 
   template <class Store>
-  FASTPOSE_MATH T prior_spectrum(const S* weight, long long pair, Store store) const {
-    T squares = 0;
+  FASTPOSE_MATH Sums prior_spectrum(const S* weight, long long pair, Store store) const {
+    Sums sums{};
     const auto visit = [&](Offset, S raw, T) {
       const T value = terms.prior(raw);
-      return squares += value * value, value * T(1. / Base::bins);
+      sums.squares += value * value, sums.mass += value;
+      return value * T(1. / Base::bins);
     };
     Base::template forward<Prior>(weight + pair * this->weights + this->first_tap, visit, store);
-    return squares;
+    return sums;
   }
 
   // Adds log(message + background) to `total`, and widens the range of messages that this thread has seen. A
