@@ -38,7 +38,9 @@ struct Strip : Layout<Config> {
   static FASTPOSE_MATH constexpr int meets(int row, int tap) { return row * tap_columns + taps - 1 - tap; }
 
   FASTPOSE_MATH bool has(int row) const { return live && y + row < height; }
-  FASTPOSE_MATH long long at(int maps, int map) const { return (1LL * sample * maps + map) * this->pixels + y * width + x; }
+  FASTPOSE_MATH long long at(int maps, int map) const {
+    return (1LL * sample * maps + map) * this->pixels + y * width + x;
+  }
 
   FASTPOSE_MATH void load(const DirectArguments& args, const Terms<float>& terms, int source, float* values) const {
     const float* from = args.heatmaps + at(args.sources, source);
@@ -62,7 +64,8 @@ struct Strip : Layout<Config> {
 #pragma unroll 4
     for (int i = threadIdx.x; i < count * slots; i += Config::threads) {
       const int slot = i % slots, index = pair(i / slots);
-      const float raw = __ldg(slot < taps ? args.weight + index * Strip::weights + weight_index(slot) : args.bias + index);
+      const float raw =
+          __ldg(slot < taps ? args.weight + index * Strip::weights + weight_index(slot) : args.bias + index);
       shared_memory<float>()[i] = at_least(terms.prior(raw), slot < taps ? 0 : terms.least_bias);
     }
     __syncthreads();
@@ -145,8 +148,10 @@ __device__ void direct_adjoints(const DirectArguments& args) {
   constexpr int slots = Pixels::slots;
   const Terms<float> terms(args);
   const int source = blockIdx.x / args.slices, lane = threadIdx.x % 32;
-  const long long strips = 1LL * args.samples * Pixels::per_map, start = 1LL * (blockIdx.x % args.slices) * Config::threads;
-  float* partials = args.partials + (1LL * blockIdx.x * (Config::threads / 32) + threadIdx.x / 32) * args.joints * slots;
+  const long long strips = 1LL * args.samples * Pixels::per_map,
+                  start = 1LL * (blockIdx.x % args.slices) * Config::threads;
+  float* partials =
+      args.partials + (1LL * blockIdx.x * (Config::threads / 32) + threadIdx.x / 32) * args.joints * slots;
   for (long long first = start; first < strips; first += args.slices * Config::threads) {
     const Pixels pixels(args, first + threadIdx.x);
     float values[Pixels::patch], dvalues[Pixels::patch] = {}, next[Pixels::strip];
@@ -201,7 +206,8 @@ __device__ void direct_gradients(const DirectArguments& args) {
   const int pairs = args.joints * args.sources;
   if (const int pair = blockIdx.x; pair < pairs) {
     const int warps = args.slices * (Config::threads / 32), slot = threadIdx.x % slots;
-    const float* partials = args.partials + (1LL * (pair % args.sources) * warps * args.joints + pair / args.sources) * slots;
+    const float* partials =
+        args.partials + (1LL * (pair % args.sources) * warps * args.joints + pair / args.sources) * slots;
     float sum = 0;
 #pragma unroll 8
     for (int warp = threadIdx.x / slots; warp < warps; warp += Config::threads / slots)
@@ -220,7 +226,8 @@ __device__ void direct_gradients(const DirectArguments& args) {
   if (index >= Pixels::pixels * args.samples * args.sources) return;
   const int map = index / Pixels::pixels, y = index % Pixels::pixels / Config::width, x = index % Config::width;
   const long long strips = 1LL * args.samples * Pixels::per_map;
-  const float* patches = args.patches + map % args.sources * strips * Pixels::patch + 1LL * (map / args.sources) * Pixels::per_map;
+  const float* patches =
+      args.patches + map % args.sources * strips * Pixels::patch + 1LL * (map / args.sources) * Pixels::per_map;
   constexpr int patch_rows = Pixels::patch / Pixels::tap_columns;
   float sum = 0;
 #pragma unroll

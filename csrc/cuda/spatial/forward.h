@@ -142,7 +142,8 @@ __device__ void messages(const MessageArguments<Config>& args) {
     for (int source = task.first_source; source < task.end_source; ++source) {
       const int pair = task.joint * args.sources + source;
       const Bin<float>* prior = reinterpret_cast<const Bin<float>*>(args.prior_spectra) + pair * Block::record;
-      const Bin<float>* map = Block::records(args, args.map_spectra) + (task.sample * args.sources + source) * Block::record;
+      const Bin<float>* map =
+          Block::records(args, args.map_spectra) + (task.sample * args.sources + source) * Block::record;
       const float background = block.terms.background(args.bias[pair]);
       const Z map_size = read(map[Block::norm]), prior_size = read(prior[Block::norm]);
       const float norms = map_size.re * prior_size.re;
@@ -152,7 +153,9 @@ __device__ void messages(const MessageArguments<Config>& args) {
         return peak += fabsf(z.re) + fabsf(z.im), z;
       };
       block.add_logs(product, background, task.total, least, most);
-      Block::reduce(figures, [](int i, float a, float b) { return i == 0 ? fminf(a, b) : i == 1 ? fmaxf(a, b) : a + b; });
+      Block::reduce(figures, [](int i, float a, float b) {
+        return i == 0 ? fminf(a, b) : i == 1 ? fmaxf(a, b) : a + b;
+      });
       const float round_off = fminf(args.norm_error * norms, args.peak_error * peak);
       // Norms that are NaN or near overflow leave nothing to trust.
       error += norms < 1e30f ? round_off * reciprocal(fmaxf(least, 0) + background) : 1;

@@ -71,8 +71,9 @@ class PlainSums {
       const S* raw = heatmap + y * width + x;
       if (block.terms.clamped(*raw)) return;
       const int top = y - centre_row, left = x - centre_column;
-      const double sum = over(max(-top, 0), min(tap_rows, height - top), max(-left, 0), min(tap_columns, width - left),
-                              [&](int row, int column) { return prior(row, column) * slopes[(top + row) * width + left + column]; });
+      const double sum =
+          over(max(-top, 0), min(tap_rows, height - top), max(-left, 0), min(tap_columns, width - left),
+               [&](int row, int column) { return prior(row, column) * slopes[(top + row) * width + left + column]; });
       add_to(dheatmaps + (raw - heatmaps), S(sum));
     });
   }
@@ -87,8 +88,9 @@ class PlainSums {
   FASTPOSE_MATH double message(int y, int x) const {
     const int bottom = y + centre_row, right = x + centre_column;
     return background + over(max(bottom - height + 1, 0), min(tap_rows, bottom + 1), max(right - width + 1, 0),
-                             min(tap_columns, right + 1),
-                             [&](int row, int column) { return prior(row, column) * map(bottom - row, right - column); });
+                             min(tap_columns, right + 1), [&](int row, int column) {
+                               return prior(row, column) * map(bottom - row, right - column);
+                             });
   }
 
   template <int Rows, int Columns, class Act>

@@ -137,13 +137,15 @@ class Transform {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
 #pragma unroll
-      for (int bit = 16; bit > 0; bit /= 2) values[i] = combine(i, values[i], __shfl_xor_sync(whole_warp, values[i], bit));
+      for (int bit = 16; bit > 0; bit /= 2)
+        values[i] = combine(i, values[i], __shfl_xor_sync(whole_warp, values[i], bit));
       if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32 * Count + i] = values[i];
     }
     __syncthreads();
     if (threadIdx.x > 0) return;
 #pragma unroll
-    for (int i = Count; i < threads / 32 * Count; ++i) values[i % Count] = combine(i % Count, values[i % Count], per_warp[i]);
+    for (int i = Count; i < threads / 32 * Count; ++i)
+      values[i % Count] = combine(i % Count, values[i % Count], per_warp[i]);
   }
 
   static FASTPOSE_MATH T sum(T value) {
@@ -231,7 +233,9 @@ class Transform {
       const int lines = min(tile_columns, width - left);
       const auto place = [](int x, int y) { return tile() + y * column_pitch + x; };
       const auto bin = [&](int x, int y, int ahead) { return Offset(y * width + left + x) + ahead * width; };
-      const auto plane = [&](int x, int y, int ahead) { return resident ? place(x, y + ahead) : scratch + bin(x, y, ahead); };
+      const auto plane = [&](int x, int y, int ahead) {
+        return resident ? place(x, y + ahead) : scratch + bin(x, y, ahead);
+      };
       if constexpr (Sign == fft::forward) {
         pass<Down, height, Sign, tile_columns>(
             twists() + width, lines, place,
@@ -298,7 +302,8 @@ class Transform {
     constexpr int right = Window::columns - Window::centre;
     constexpr int lanes = ceil_div(width, ceil_div(width, threads)), step = threads / lanes;
     constexpr int turns = ceil_div(MostLines, step), batch = ceil_div(turns, ceil_div(turns, 32 / sizeof(T)));
-    constexpr int whole = last_batch(MostLines, step, batch), last = last_batch((Window::rows - 1) % MostLines + 1, step, batch);
+    constexpr int whole = last_batch(MostLines, step, batch),
+                  last = last_batch((Window::rows - 1) % MostLines + 1, step, batch);
     constexpr int sure = whole < last ? whole : last;
 #pragma unroll 1
     for (int x = threadIdx.x < step * lanes ? threadIdx.x % lanes : width; x < width; x += lanes) {
@@ -319,7 +324,9 @@ class Transform {
         each(Inverse, [&](int i, Offset) { before[i] = times_conjugate(read(place[i * step * pitch]), twist); });
         if constexpr (Forward) {
           each(has_re, [&](int i, Offset offset) { after[i].re = visit(offset, at_re[i], before[i].re); });
-          each(has_im, [&](int i, Offset offset) { after[i].im = sign * visit(offset + shift, at_im[i], sign * before[i].im); });
+          each(has_im, [&](int i, Offset offset) {
+            after[i].im = sign * visit(offset + shift, at_im[i], sign * before[i].im);
+          });
           each(true, [&](int i, Offset) { place[i * step * pitch] = after[i] * twist; });
         } else {
           each(has_re, [&](int i, Offset offset) { visit(offset, at_re[i], before[i].re); });
