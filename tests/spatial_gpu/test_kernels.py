@@ -127,8 +127,8 @@ def test_float32_float64_and_plain_sums_in_one_call(device, case):
     maps[1, :2] *= 1e4
     bias[1], bias[2, :2], weight[2][weight[2] < -20] = -18, -60, -60
     with tuning.use(case.tuning):
-        ours = results_on(device, (maps, weight, bias), eps=0)
-    exact = results(by_definition, (maps, weight, bias), torch.float64, eps=0)
+        ours = results_on(device, (maps, weight, bias), eps=1e-30)
+    exact = results(by_definition, (maps, weight, bias), torch.float64, eps=1e-30)
     assert_within_promise(ours, exact)
     assert ((ours[2] - exact[2]).abs().amax((2, 3)) <= 1e-2 * exact[2].abs().amax((2, 3)))[2].all()
 

@@ -42,7 +42,9 @@ def in_triton(workspace: Tensor, record: int, sizes: Sizes, piece: Piece, tuning
     arguments = workspace, record, *sizes, *piece, bins, tuning.contraction_joints
     # Given no limit, the assembler spills a few registers to fit in one more warp.
     registers = min(16 * tuning.contraction_joints, 255)
-    triton.launch(_kernel(), grid, workspace.device, *arguments, num_warps=tuning.contraction_warps, maxnreg=registers)
+    triton.launch(
+        _kernel(), grid, workspace.device, *arguments, num_warps=tuning.contraction_warps, maxnreg=registers
+    )
 
 
 def compare(
