@@ -30,6 +30,7 @@ def test_has_the_parameters_of_conv2d():
 def test_explains_its_choice():
     layer, input = ConvReluPool(1, 4, 3), torch.zeros(1, 1, 8, 8)
     assert fastpose.explain(layer, input).startswith("native: ")
+    assert "oneDNN" in fastpose.explain(ConvReluPool(512, 256, 3), torch.zeros(512, 4, 4))
     assert "float64" in fastpose.explain(layer.double(), input.double())
     with fastpose.backend("native"), pytest.raises(RuntimeError, match="float64"):
         layer(input.double())

@@ -23,7 +23,7 @@ def results(layer, input, cotangent, autocast=False):
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "bias"),
-    [((1,), 1031, 259, True), ((), 90_000, 3, True), ((3, 11), 257, 1100, False), ((261,), 601, 443, True)],
+    [((1,), 1031, 1027, True), ((), 90_000, 13, True), ((3, 11), 257, 1100, False), ((261,), 601, 443, True)],
 )
 def test_matches_torch(isa, rows, inputs, outputs, bias, autocast):
     ours, stock = Linear(inputs, outputs, bias), nn.Linear(inputs, outputs, bias)
@@ -41,7 +41,7 @@ def test_matches_torch(isa, rows, inputs, outputs, bias, autocast):
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("rows", "threshold"), [(1, 0), (1, 9), (1, -9), (4, 1), (5, 0)])
 def test_frozen_layer_skips_only_zeros(isa, rows, threshold, autocast):
-    layer = Linear(1031, 259)
+    layer = Linear(1031, 1027)
     frozen, input = fastpose.freeze(layer), (torch.randn(rows, 1031) - threshold).relu()
     assert ("non-zero" in fastpose.explain(frozen, input)) == (rows <= 4)
     with torch.autocast("cpu", enabled=autocast):
@@ -51,8 +51,8 @@ def test_frozen_layer_skips_only_zeros(isa, rows, threshold, autocast):
 
 
 def test_frozen_layer_follows_its_weight_and_keeps_nan():
-    layer, input = Linear(1024, 256), torch.randn(1, 1024).relu()
-    frozen = fastpose.freeze(Linear(1024, 256))
+    layer, input = Linear(1024, 1024), torch.randn(1, 1024).relu()
+    frozen = fastpose.freeze(Linear(1024, 1024))
     frozen(input)
     with torch.no_grad():
         layer.weight[3, input.argmin()] = torch.inf

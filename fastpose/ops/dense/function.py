@@ -11,8 +11,8 @@ from fastpose.runtime import backend
 from fastpose.runtime.cpu import refusal as build_refusal
 from fastpose.runtime.derivatives import needs_reference
 
-# Below this, the cost of a call through Python outweighs the gain.
-_LEAST_WEIGHTS = 1 << 18
+# Below these, the cost of a call through Python outweighs the gain.
+_LEAST_WEIGHTS, _LEAST_PRODUCTS, _LEAST_INPUTS = 1 << 18, 1 << 20, 32
 
 
 def _dtype(input: Tensor) -> torch.dtype:
@@ -35,7 +35,12 @@ def refusal(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
         return "the input does not fit the weight"
     if bias is not None and bias.shape != weight.shape[:1]:
         return "the bias does not fit the weight"
-    if weight.numel() < _LEAST_WEIGHTS or input.numel() == 0:
+    outputs, inputs = weight.shape
+    if (
+        outputs * inputs < _LEAST_WEIGHTS
+        or outputs * input.numel() < _LEAST_PRODUCTS
+        or inputs < _LEAST_INPUTS
+    ):
         return "the layer is small"
     return backend.transform_refusal() or build_refusal()
 
