@@ -70,28 +70,44 @@ void bind_conv_pool(py::module_ module) {
   using Address = std::uintptr_t;
   using Sizes = const std::array<Index, 9>&;
   using Flagged = std::pair<Address, bool>;
-  static constexpr auto shape = [](Sizes sizes) { return std::apply([](auto... size) { return Shape{size...}; }, sizes); };
+  static constexpr auto shape = [](Sizes sizes) {
+    return std::apply([](auto... size) { return Shape{size...}; }, sizes);
+  };
   static constexpr auto activations = [](Flagged x) { return Activations{(void*)x.first, x.second}; };
   static constexpr auto weight = [](Flagged w) { return Weight{(float*)w.first, w.second}; };
   module.attr("planar_below") = planar_below;
   module.def("can_pair", [](Sizes s) { return can_pair(shape(s)); });
   module.def("packed_size", [](Sizes s, bool paired) { return packed_size(shape(s), paired); });
-  module.def("pack", [](Sizes s, Flagged w, bool paired, Address packed, int threads) {
-    pack(shape(s), weight(w), paired, (float*)packed, threads);
-  }, WithoutGil());
-  module.def("forward", [](Sizes s, Flagged x, Address packed, bool paired, Address bias, double dropout, float scale,
-                           std::uint64_t seed, Flagged out, Address winners, int threads) {
-    return forward(shape(s), {activations(x), (float*)packed, paired, (float*)bias, dropout, scale, seed,
-                              activations(out), (std::uint8_t*)winners}, threads);
-  }, WithoutGil());
-  module.def("weight_gradient", [](Sizes s, Flagged x, Flagged dout, Address winners, float scale, Flagged dweight,
-                                   Address dbias, int threads) {
-    weight_gradient(shape(s), activations(x), {activations(dout), (std::uint8_t*)winners, scale}, weight(dweight),
-                    (float*)dbias, threads);
-  }, WithoutGil());
-  module.def("input_gradient", [](Sizes s, Flagged w, Flagged dout, Address winners, float scale, Flagged dx, int threads) {
-    input_gradient(shape(s), weight(w), {activations(dout), (std::uint8_t*)winners, scale}, activations(dx), threads);
-  }, WithoutGil());
+  module.def(
+      "pack",
+      [](Sizes s, Flagged w, bool paired, Address packed, int threads) {
+        pack(shape(s), weight(w), paired, (float*)packed, threads);
+      },
+      WithoutGil());
+  module.def(
+      "forward",
+      [](Sizes s, Flagged x, Address packed, bool paired, Address bias, double dropout, float scale, std::uint64_t seed,
+         Flagged out, Address winners, int threads) {
+        return forward(shape(s),
+                       {activations(x), (float*)packed, paired, (float*)bias, dropout, scale, seed, activations(out),
+                        (std::uint8_t*)winners},
+                       threads);
+      },
+      WithoutGil());
+  module.def(
+      "weight_gradient",
+      [](Sizes s, Flagged x, Flagged dout, Address winners, float scale, Flagged dweight, Address dbias, int threads) {
+        weight_gradient(shape(s), activations(x), {activations(dout), (std::uint8_t*)winners, scale}, weight(dweight),
+                        (float*)dbias, threads);
+      },
+      WithoutGil());
+  module.def(
+      "input_gradient",
+      [](Sizes s, Flagged w, Flagged dout, Address winners, float scale, Flagged dx, int threads) {
+        input_gradient(shape(s), weight(w), {activations(dout), (std::uint8_t*)winners, scale}, activations(dx),
+                       threads);
+      },
+      WithoutGil());
 }
 
 }  // namespace

@@ -88,6 +88,13 @@ def test_ties_in_flat_regions_go_as_in_torch(isa, channels, kernel):
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(("channels", "kernel"), [(1, 9), (1, 5), (2, 7), (12, 2), (12, 4), (12, 5)])
+def test_patches_of_empty_background_give_exact_zeros(isa, channels, kernel):
+    input, weight, _ = Case(4, channels, (30, 30), 20, (kernel, kernel)).tensors()
+    input *= torch.rand(4, 1, 30, 30) < 0.02
+    assert torch.equal(conv_relu_pool(input, weight) == 0, stock(input.double(), weight.double()) == 0)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("which", range(3))
 @pytest.mark.parametrize("channels", [1, 9])

@@ -70,16 +70,15 @@ struct Layout : Products {
 
   // The input columns that the transform of `tiles` tiles reads.
   Index row_columns(const Shape& s, Index tiles) const {
-    return columns.origin(columns.blocks() - 1) - columns.origin(0) +
-           (s.planar() ? 2 * round_up(tiles, width) + 3 : 2 * tiles + 2);
+    return 3 * (columns.blocks() - 1) + (s.planar() ? 2 * round_up(tiles, width) + 3 : 2 * tiles + 2);
   }
   Index transformed_at(int p) const { return start[p] * group_tiles + 16 * p; }
   Index floats() const { return 4 * row_floats + transformed_floats + product_floats; }
 };
 
 template <Kind kind, int Vectors>
-__attribute__((noinline)) void multiply(const Layout& layout, const float* transformed, Index first_tile, Index tiles, const float* panel,
-              Floats* products) {
+__attribute__((noinline)) void multiply(const Layout& layout, const float* transformed, Index first_tile, Index tiles,
+                                        const float* panel, Floats* products) {
   constexpr bool planar = kind == Kind::planar;
   const Index depth_stride = planar ? layout.group_tiles : 1;
   for (int p = 0; p < 16; ++p) {
@@ -142,32 +141,32 @@ class Worker {
  private:
   // `tiles` tiles from pooled pixel (y, x) on, which are the group's tiles from `slot` on.
   void transform_row(Index image, Index y, Index x, Index tiles, Index slot) {
-    const Index planes = kind == Kind::planar ? s_.channels : 1, left = layout_.columns.origin(0);
+    const Index planes = kind == Kind::planar ? s_.channels : 1;
     for (Index plane = 0; plane < planes; ++plane)
       for (Index by = 0; by < layout_.rows.blocks(); ++by) {
         const float* row[4];
         for (int i = 0; i < 4; ++i)
-          row[i] = padded_row(s_, pass_.input, image * planes + plane, 2 * y - s_.padding_y + layout_.rows.origin(by) + i,
-                              2 * x - s_.padding_x + left, layout_.row_columns(s_, tiles), rows_ + i * layout_.row_floats);
-        for (Index bx = 0, across = layout_.columns.blocks(); bx < across; ++bx)
-          transform_block(row, layout_.columns.origin(bx) - left, tiles, layout_.targets[by * across + bx].data(),
-                          transformed_ + plane * layout_.group_tiles, slot);
+          row[i] = padded_row(s_, pass_.input, image * planes + plane, 2 * y - s_.padding_y + 3 * by + i,
+                              2 * x - s_.padding_x, layout_.row_columns(s_, tiles), rows_ + i * layout_.row_floats);
+        for (Index bx = 0; bx < layout_.columns.blocks(); ++bx)
+          transform_block(row, by, bx, tiles, transformed_ + plane * layout_.group_tiles, slot);
       }
   }
 
-  __attribute__((noinline)) void transform_block(const float* const* rows, Index column, Index tiles, const Index* target,
-                                                 float* to, Index slot) const {
-    const Index channels = s_.channels;
+  __attribute__((noinline)) void transform_block(const float* const* rows, Index by, Index bx, Index tiles, float* to,
+                                                 Index slot) const {
+    const Index channels = s_.channels, *target = layout_.targets[by * layout_.columns.blocks() + bx].data();
+    const int down = layout_.rows.block_taps(by), across = layout_.columns.block_taps(bx);
     const float* const row[] = {rows[0], rows[1], rows[2], rows[3]};
     const auto transform = [&](Index t, Index c, int count) __attribute__((always_inline)) {
       Floats d[16];
 #pragma GCC unroll 16
       for (int p = 0; p < 16; ++p) {
-        const Index x = column + 2 * t + p % 4;
+        const Index x = 3 * bx + 2 * t + p % 4;
         d[p] = kind == Kind::planar ? every_other(row[p / 4] + x, std::make_index_sequence<width>{})
                                     : load(row[p / 4] + x * channels + c, count);
       }
-      transform_tile<transform_input>(d);
+      transform_tile<transform_input>(d, down, across);
 #pragma GCC unroll 16
       for (int p = 0; p < 16; ++p) {
         if (target[p] < 0) continue;
@@ -194,7 +193,8 @@ class Worker {
       if (filters <= (Vectors - 1) * width) return finish_panel<Vectors - 1>(first, tiles, filter, filters);
     for (Index done = 0; done < tiles; done += layout_.batch_tiles) {
       const Index count = std::min(layout_.batch_tiles, tiles - done);
-      multiply<kind, Vectors>(layout_, transformed_, done, count, pass_.packed + filter * layout_.total_depth, products_);
+      multiply<kind, Vectors>(layout_, transformed_, done, count, pass_.packed + filter * layout_.total_depth,
+                              products_);
       pool(first + done, count, filter, filters, Vectors);
     }
   }
@@ -213,7 +213,7 @@ class Worker {
         Floats m[16];
 #pragma GCC unroll 16
         for (int p = 0; p < 16; ++p) m[p] = from[p * vectors];
-        transform_tile<transform_output, 2>(m);
+        transform_tile<transform_output>(m);
 
         // Of equal elements the first wins, as in torch.
         const Floats top = maximum(m[1], m[0]), bottom = maximum(m[5], m[4]);

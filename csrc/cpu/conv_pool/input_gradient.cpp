@@ -53,7 +53,8 @@ class Worker {
         terms_(2 * capacity_ * sizeof(float)) {}
 
   // Chunks [first_chunk, first_chunk + chunks) of one image.
-  void run(const float* filters, const Cotangent& dout, Activations dinput, Index image, Index first_chunk, Index chunks) {
+  void run(const float* filters, const Cotangent& dout, Activations dinput, Index image, Index first_chunk,
+           Index chunks) {
     float* const canvas = canvas_.as<float>();
     std::fill_n(canvas, chunks * layout_.canvas_floats, 0.f);
     const Index pixels = s_.pooled_height() * s_.pooled_width(), runs = ceil_div(pixels, run_pixels);
@@ -82,7 +83,8 @@ class Worker {
     List* list = lists_.as<List>();
     int end = 0;
     Index at = (image * s_.pooled_height() * across + first_pixel) * all_filters + first_filter;
-    for (Index pixel = first_pixel, y = pixel / across, x = pixel % across; pixel < last_pixel; ++pixel, at += all_filters) {
+    for (Index pixel = first_pixel, y = pixel / across, x = pixel % across; pixel < last_pixel;
+         ++pixel, at += all_filters) {
       for (int element = 0; element < 4; ++element) {
         const int begin = end;
         for (Index f = 0; f < filters; f += width) {
@@ -101,7 +103,8 @@ class Worker {
     const Shape s = s_;
     const Layout layout = layout_;
     for (Index y = 0; y < s.height; ++y) {
-      const float* row = canvas_.as<float>() + (y + s.padding_y) * layout.canvas_pitch + s.padding_x * layout.chunk_channels;
+      const float* row =
+          canvas_.as<float>() + (y + s.padding_y) * layout.canvas_pitch + s.padding_x * layout.chunk_channels;
       const Index at = (image * s.height + y) * s.width * s.channels;
       if (s.planar()) {
         for (Index i = 0; i < s.width * s.channels; i += width)

@@ -25,10 +25,9 @@ void pack_vector(const Shape& s, const Products& products, Weight weight, bool p
   for (Index by = 0; by < products.rows.blocks(); ++by)
     for (Index bx = 0; bx < products.columns.blocks(); ++bx) {
       Index source[16], offset[16];
+      const int down = products.rows.block_taps(by), across = products.columns.block_taps(bx);
       for (int p = 0; p < 16; ++p) {
-        const bool present = products.rows.has_tap(by, p / 4) && products.columns.has_tap(bx, p % 4);
-        const Index y = products.rows.origin(by) + p / 4, x = products.columns.origin(bx) + p % 4;
-        source[p] = present ? weight_index(s, weight, 0, 0, y, x) : -1;
+        source[p] = p / 4 < down && p % 4 < across ? weight_index(s, weight, 0, 0, 3 * by + p / 4, 3 * bx + p % 4) : -1;
         offset[p] = products.offset(p, by, bx);
       }
       for (Index c = 0; c < s.channels; ++c) {
@@ -36,7 +35,7 @@ void pack_vector(const Shape& s, const Products& products, Weight weight, bool p
 #pragma GCC unroll 16
         for (int p = 0; p < 16; ++p)
           tile[p] = p / 4 == 3 || p % 4 == 3 || source[p] < 0 ? Floats{} : taps[source[p] + c * channel_step];
-        transform_tile<transform_filter>(tile);
+        transform_tile<transform_filter>(tile, down, across);
 #pragma GCC unroll 16
         for (int p = 0; p < 16; ++p) {
           if (offset[p] < 0) continue;

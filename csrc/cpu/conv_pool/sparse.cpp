@@ -57,7 +57,8 @@ void add_patches(const Patch& patch, const List* lists, Index count, Terms terms
     for (Index v = 0; v < patch.vectors; v += patch.piece_vectors) {
       const Index rows = std::min(patch.piece_rows, patch.rows - r);
       const Index vectors = std::min(patch.piece_vectors, patch.vectors - v);
-      piece_kernels[(rows - 1) * max_vectors + vectors - 1](lists, count, terms, source + r * pitches.source + v * width,
+      piece_kernels[(rows - 1) * max_vectors + vectors - 1](lists, count, terms,
+                                                            source + r * pitches.source + v * width,
                                                             target + r * pitches.target + v * width, pitches);
     }
 }

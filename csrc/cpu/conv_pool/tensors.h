@@ -19,7 +19,8 @@ inline int useful_threads(int threads, double multiplications, Index tasks) {
 }
 
 inline double multiplications(const Shape& s) {
-  return 4. * s.batch * s.pooled_height() * s.pooled_width() * s.filters * s.channels * s.kernel_height * s.kernel_width;
+  return 4. * s.batch * s.pooled_height() * s.pooled_width() * s.filters * s.channels * s.kernel_height *
+         s.kernel_width;
 }
 
 // Where weight[filter, channel, y, x] lies.

@@ -47,7 +47,8 @@ class Share {
         layout_(layout),
         sums_(with_weight * layout.chunks * s.filters * layout.filter_floats * sizeof(float)),
         bias_sums_(round_up(s.filters, width) * sizeof(double)),
-        staged_((layout.staged_floats + row_buffer_size(s, 2 * layout.block_width + s.kernel_width + width)) * sizeof(float)),
+        staged_((layout.staged_floats + row_buffer_size(s, 2 * layout.block_width + s.kernel_width + width)) *
+                sizeof(float)),
         lists_(s.filters * sizeof(List)),
         terms_(2 * s.filters * layout.list_capacity * sizeof(float)) {}
 
@@ -62,7 +63,8 @@ class Share {
       if (!sums_.bytes()) continue;
       s_.planar() ? stage_planes(input, block) : stage_chunk(input, block, chunk);
       add_patches(layout_.patch, lists_.as<List>(), s_.filters, terms(), staged_.as<float>(),
-                  sums() + chunk * s_.filters * layout_.filter_floats, {layout_.y_pitch, layout_.patch.vectors * width});
+                  sums() + chunk * s_.filters * layout_.filter_floats,
+                  {layout_.y_pitch, layout_.patch.vectors * width});
     }
   }
 
@@ -140,8 +142,9 @@ class Share {
     float* to = staged_.as<float>();
     for (Index row = 0; row < 2 * block.height + s_.kernel_height - 1; ++row)
       for (Index c = 0; c < s_.channels; ++c, to += taps) {
-        const float* from = padded_row(s_, input, block.image * s_.channels + c, 2 * block.y - s_.padding_y + row,
-                                       2 * block.x - s_.padding_x, columns + taps - 1, staged_.as<float>() + layout_.staged_floats);
+        const float* from =
+            padded_row(s_, input, block.image * s_.channels + c, 2 * block.y - s_.padding_y + row,
+                       2 * block.x - s_.padding_x, columns + taps - 1, staged_.as<float>() + layout_.staged_floats);
         for (Index k = 0; k < taps; k += width) {
           const int count = lanes_within(taps - k);
           for (Index x = 0; x < columns; ++x) store(to + x * x_pitch + k, load(from + x + k, count), count);
@@ -164,7 +167,8 @@ void weight_gradient(const Shape& s, Activations input, Cotangent dout, Weight d
   for (int i = 0; i < threads; ++i) shares.emplace_back(s, layout, dweight.data != nullptr);
 
   parallel(threads, [&](int thread, int team) {
-    for (int i = thread; i < threads; i += team) shares[i].run(input, dout, tasks * i / threads, tasks * (i + 1) / threads);
+    for (int i = thread; i < threads; i += team)
+      shares[i].run(input, dout, tasks * i / threads, tasks * (i + 1) / threads);
   });
   for (Index f = 0; dbias && f < s.filters; ++f) {
     double total = 0;

@@ -9,15 +9,14 @@
 
 namespace fastpose::conv_pool {
 
-// The blocks along one axis of the kernel. The last may have two taps, which need only the first three of the four
-// products, or one, which sits in the block's middle and needs the middle two.
+// The blocks along one axis of the kernel. The last may have two taps or one, and then needs fewer of the four
+// products.
 struct Axis {
   Index taps;
 
   Index blocks() const { return ceil_div(taps, 3); }
-  Index origin(Index block) const { return 3 * block - (taps - 3 * block == 1); }
-  bool has_tap(Index block, int slot) const { return origin(block) + slot >= 3 * block && origin(block) + slot < taps; }
-  Index blocks_using(int product) const { return (taps + (product == 3 ? 0 : product == 0 ? 1 : 2)) / 3; }
+  int block_taps(Index block) const { return std::min<Index>(3, taps - 3 * block); }
+  Index blocks_using(int product) const { return (taps + (product == 2 ? 0 : product == 1 ? 1 : 2)) / 3; }
 };
 
 // Each of the 16 products is a matrix product over (block row, block column, channel). Depths count 32-bit words,
@@ -46,29 +45,36 @@ constexpr int max_panel_vectors = vector_registers == 32 ? 4 : 2;
 // With few channels, a narrower panel stays in the L1 cache along with its products.
 inline Index panel_filters(const Shape& s) { return (s.planar() ? 2 : max_panel_vectors) * width; }
 
-// Each transform works along one axis, on vectors that lie `step` apart.
-FASTPOSE_MATH void transform_input(Floats* d, int step) {
+// Each transform works along one axis, on vectors that lie `step` apart. Short blocks have transforms of their own:
+// padded with zero taps, they would let round-off from outside a patch turn its exact zero into a winner.
+FASTPOSE_MATH void transform_input(Floats* d, int step, int taps) {
   const Floats a = d[0], b = d[step], c = d[2 * step], e = d[3 * step];
-  d[0] = a - c, d[step] = b + c, d[2 * step] = c - b, d[3 * step] = b - e;
+  if (taps == 3) d[0] = a - c, d[step] = b + c, d[2 * step] = c - b, d[3 * step] = b - e;
+  if (taps == 2) d[0] = a - b, d[3 * step] = b - c;
+  if (taps == 1) d[3 * step] = -b;
 }
 
-FASTPOSE_MATH void transform_filter(Floats* g, int step) {
-  const Floats ends = g[0] + g[2 * step], middle = g[step];
-  g[3 * step] = g[2 * step], g[step] = (ends + middle) * .5f, g[2 * step] = (ends - middle) * .5f;
+FASTPOSE_MATH void transform_filter(Floats* g, int step, int taps) {
+  const Floats a = g[0], b = g[step], c = g[2 * step];
+  if (taps == 3) g[step] = (a + c + b) * .5f, g[2 * step] = (a + c - b) * .5f, g[3 * step] = c;
+  if (taps == 2) g[step] = a + b, g[3 * step] = b;
+  if (taps == 1) g[3 * step] = a;
 }
 
-FASTPOSE_MATH void transform_output(Floats* m, int step) {
+FASTPOSE_MATH void transform_output(Floats* m, int step, int) {
   const Floats b = m[step], c = m[2 * step];
   m[0] += b + c, m[step] = b - c - m[3 * step];
 }
 
-// Applies a transform to the columns of a 4 x 4 tile, then to its first `Rows` rows.
-template <auto Transform, int Rows = 4>
-FASTPOSE_MATH void transform_tile(Floats* tile) {
+// Applies a transform to the columns of a 4 x 4 tile, then to its rows.
+template <auto Transform>
+FASTPOSE_MATH void transform_tile(Floats* tile, int taps_down = 3, int taps_across = 3) {
+  const auto each = [&](int line_step, int step, int taps) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-  for (int j = 0; j < 4; ++j) Transform(tile + j, 4);
-#pragma GCC unroll 4
-  for (int i = 0; i < Rows; ++i) Transform(tile + 4 * i, 1);
+    for (int i = 0; i < 4; ++i) Transform(tile + i * line_step, step, taps);
+  };
+  taps_down == 3 ? each(1, 4, 3) : taps_down == 2 ? each(1, 4, 2) : each(1, 4, 1);
+  taps_across == 3 ? each(4, 1, 3) : taps_across == 2 ? each(4, 1, 2) : each(4, 1, 1);
 }
 
 }  // namespace fastpose::conv_pool

@@ -93,7 +93,8 @@ void multiply_nonzeros(Address a, Address b, bool bfloat16, Address bias, Addres
   parallel(std::min<Index>(threads, ceil_div(columns, column_unit)), [&](int thread, int team) {
     const Index first = first_column(columns, thread, team), last = first_column(columns, thread + 1, team);
     start_from_bias((float*)bias, (float*)c, rows, columns, first, last - first);
-    (bfloat16 ? add_rows<true> : add_rows<false>)(left, (void*)b, (float*)c, used, count, rows, depth, columns, first, last);
+    (bfloat16 ? add_rows<true> : add_rows<false>)(left, (void*)b, (float*)c, used, count, rows, depth, columns, first,
+                                                  last);
   });
 }
 

@@ -39,8 +39,8 @@ class ConvReluPool(torch.autograd.Function):
         if not needs_reference([dout]):
             return *ctx.kernels.backward(plan, input, weight, winners, dout, needed), None, None
 
-        def linear(*inputs: Any) -> list[Tensor]:
-            x, w, b = (tensor if tensor is None else tensor.to(plan.dtype) for tensor in inputs)
+        def linear(x: Tensor, w: Tensor, b: Tensor | None) -> list[Tensor]:
+            x, w, b = x.to(plan.dtype), w.to(plan.dtype), None if b is None else b.to(plan.dtype)
             with torch.autocast(input.device.type, enabled=False):
                 return [reference.at_winners(x, w, b, plan.shape.padding, winners, plan.scale)]
 

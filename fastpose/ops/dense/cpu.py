@@ -35,8 +35,8 @@ def forward(
 ) -> Tensor:
     if packed is not None and len(input) <= FEW_ROWS:
         if dtype not in packed:
-            by_input = cpu.workspace(weight.numel(), dtype).view(weight.shape[::-1]).copy_(weight.t())
-            packed[dtype] = by_input if by_input.isfinite().all() else None
+            copy = cpu.workspace(weight.numel(), dtype).view(weight.shape[::-1]).copy_(weight.t())
+            packed[dtype] = copy if copy.isfinite().all() else None
         if (by_input := packed[dtype]) is not None:
             halved = dtype == torch.bfloat16
             return _launch("dense_multiply_nonzeros", input, by_input, halved, bias, len(weight)).to(dtype)
