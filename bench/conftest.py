@@ -23,6 +23,7 @@ CPU_SETS = (
     "spatial",
     "spatial-sweep",
     "trunk",
+    "stream",
     "start-up",
 )
 GPU_SETS = "grid", "spatial", "gpu-large", "gpu-trunk"

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fastpose.dispatch import evaluate as evaluate
     from fastpose.dispatch import load as load
     from fastpose.dispatch import train as train
+    from fastpose.inference.export import export as export
     from fastpose.nn.explain import explain as explain
     from fastpose.nn.freeze import freeze as freeze
     from fastpose.nn.swap import convert as convert
@@ -26,6 +27,7 @@ _HOMES = {
     "convert": "nn.swap",
     "evaluate": "dispatch",
     "explain": "nn.explain",
+    "export": "inference.export",
     "freeze": "nn.freeze",
     "load": "dispatch",
     "revert": "nn.swap",

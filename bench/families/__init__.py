@@ -8,6 +8,7 @@ from bench.families.depth_models import DepthModel
 from bench.families.recurrent import Recurrent
 from bench.families.spatial import Decoder, Spatial
 from bench.families.start_up import StartUp
+from bench.families.streaming import Streaming
 
 FAMILIES: dict[str, type[Case]] = {
     **dict.fromkeys(("LSTM", "GRU", "RNN"), Recurrent),
@@ -19,5 +20,6 @@ FAMILIES: dict[str, type[Case]] = {
     "decode_heatmaps": Decoder,
     "ConvReluPool": ConvPool,
     "depth-model": DepthModel,
+    "stream": Streaming,
     "start-up": StartUp,
 }

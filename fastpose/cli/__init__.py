@@ -20,6 +20,7 @@ COMMANDS = {
     "evaluate": "score a run against labels",
     "predict": "estimate the poses in a recording, pictures or a video",
     "tables": "rerun the thesis's tables 4.1 to 4.3 on a data set",
+    "export": "write a run as an ONNX file",
     "info": "show versions, devices and the kernels that would run",
 }
 USER_ERRORS = (ValueError, OSError, MissingExtraError)

@@ -2,11 +2,11 @@
 
 import csv
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def check_suffix(path: Path) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Poses:
-    """A frame with nobody in it has NaN joints and scores of 0."""
+    """A frame with nobody in it has NaN joints and scores of 0. A stream's poses have no T axis."""
 
     joints: np.ndarray  # (T, J, 3) metres in the camera's frame
     names: tuple[str, ...]
@@ -36,33 +36,54 @@ class Poses:
     def __len__(self) -> int:
         return len(self.joints)
 
-    @classmethod
-    def concatenate(cls, parts: Sequence["Poses"]) -> "Poses":
-        joints, scores = (
-            np.concatenate([getattr(part, name) for part in parts]) for name in ("joints", "scores")
-        )
-        uncertain = [part.uncertainty for part in parts if part.uncertainty is not None]
-        return cls(
-            joints, parts[0].names, scores, np.concatenate(uncertain) if uncertain else None, parts[0].axes
-        )
+    def _per_pose(self) -> dict[str, Any]:
+        fields = vars(self).items()
+        return {name: value for name, value in fields if value is not None and name not in ("names", "axes")}
+
+    def __getitem__(self, index: Any) -> Self:
+        """Some of the poses, chosen as in NumPy along the axes before the joints'."""
+        if self.joints.ndim < 3:
+            raise TypeError("this is a single pose: index its joints or its scores")
+        fields = {
+            name: value[index] if isinstance(value, np.ndarray) else np.asarray(value)[index].tolist()
+            for name, value in self._per_pose().items()
+        }
+        return replace(self, **fields)
+
+    @staticmethod
+    def _joined(join: Callable[..., np.ndarray], parts: Sequence["Poses"], axis: int) -> "Poses":
+        fields: dict[str, Any] = {
+            name: join([getattr(part, name) for part in parts], axis) for name in parts[0]._per_pose()
+        }
+        return replace(parts[0], **fields)
+
+    @staticmethod
+    def concatenate(parts: Sequence["Poses"]) -> "Poses":
+        return Poses._joined(np.concatenate, parts, 0)
+
+    @staticmethod
+    def stack(parts: Sequence["Poses"], axis: int = 0) -> "Poses":
+        """Along a new axis, as for the poses of a stream's steps."""
+        return Poses._joined(np.stack, parts, axis)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write .csv, .json or .npz, as the name says."""
-        file = Path(path)
-        write = {".csv": self._write_csv, ".json": self._write_json, ".npz": self._write_npz}[
-            check_suffix(file)
-        ]
+        file, poses = Path(path), Poses.stack([self]) if self.joints.ndim == 2 else self
+        if poses.joints.ndim != 3:
+            raise ValueError(f"{file}: a file holds the poses of one camera, such as poses[:, 0]")
+        writers = {".csv": poses._write_csv, ".json": poses._write_json, ".npz": poses._write_npz}
+        write = writers[check_suffix(file)]
         with atomic(file) as draft:
             write(draft)
 
-    def _table(self) -> tuple[list[str], np.ndarray]:
-        """The names of what is known of a joint, and their (T, J, fields) values."""
+    def _table(self) -> tuple[list[str], Iterator[np.ndarray]]:
+        """The names of what is known of a joint, and each pose's (J, fields) values."""
         extras = {"score": self.scores} | (
             {} if self.uncertainty is None else {"uncertainty": self.uncertainty}
         )
-        return [*"xyz"[: self.joints.shape[-1]], *extras], np.dstack([self.joints, *extras.values()]).astype(
-            np.float64
-        ).round(_DECIMALS)
+        poses = zip(self.joints, *extras.values(), strict=True)
+        rows = (np.column_stack(pose).astype(np.float64).round(_DECIMALS) for pose in poses)
+        return [*"xyz"[: self.joints.shape[-1]], *extras], rows
 
     def _keys(self) -> dict[str, Sequence[Any]]:
         """The columns that say which pose a row holds."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import fastpose
 from fastpose.data import Camera, Crop, DataError, Region, Skeleton
@@ -56,6 +57,15 @@ def _description(folder: Path) -> tuple[dict[str, Any], bool]:
 
 def holds_image_model(path: str | PathLike[str]) -> bool:
     return _description(Path(path))[1]
+
+
+class _WithoutNormalDraws(TorchFunctionMode):
+    """On the meta device `normal_` does nothing either, but takes a second to import torch's compiler."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.normal_, torch.nn.init.normal_):
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **(kwargs or {}))
 
 
 class StoredRun:
@@ -165,7 +175,7 @@ class Run(StoredRun):
             if self.architecture.name == "forest":
                 return Forest(weights, self.crop).eval()
             # Nothing is drawn or initialised on the meta device, so the caller's random numbers stay as they are.
-            with torch.device("meta"):
+            with torch.device("meta"), _WithoutNormalDraws():
                 network = DepthNetwork(self.architecture)
             network.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)
         return network.eval()

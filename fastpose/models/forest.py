@@ -33,6 +33,8 @@ def spread_pixels(crops: Tensor, count: int, phase: Tensor | float = 0.5) -> Ten
     """(N, count) flat indices, evenly spaced among each crop's pixels that show the person."""
     seen = (crops.flatten(1) > 0).cumsum(1)
     ranks = (torch.arange(count, device=crops.device) + phase) / count * seen[:, -1:]
+    if torch.compiler.is_exporting():  # ONNX has no sorted search.
+        return (seen[:, None] <= ranks.long()[..., None]).sum(-1).clamp(max=seen.shape[1] - 1)
     return torch.searchsorted(seen, ranks.long() + 1).clamp(max=seen.shape[1] - 1)
 
 
@@ -98,7 +100,11 @@ class Forest(DepthModel):
         votes = self.votes[leaves].float()
         weights = self.weights[leaves] * (votes.norm(dim=-1) / -_VOTE_REACH).exp()
         votes += pixel_offsets(crops, pixels, self.crop)[:, :, None, None, None]
-        weights, kept = weights.movedim(3, 1).flatten(2).topk(_KEPT_VOTES)
+        weights = weights.movedim(3, 1).flatten(2)
+        # The pixels of one leaf tie, and each device and run time would keep others of them.
+        order = torch.arange(weights.shape[2], dtype=torch.float64, device=crops.device)
+        kept = (weights * (1 - 1e-6 * order)).topk(_KEPT_VOTES).indices
+        weights = weights.gather(2, kept)
         votes = votes.movedim(3, 1).flatten(2, 4).take_along_dim(kept[..., None], 2)
         start = weights[..., None, :] @ votes / weights.sum(-1).clamp(min=1e-30)[..., None, None]
         return mean_shift(votes, weights, start, _BANDWIDTHS)[0].flatten(1)

@@ -19,6 +19,7 @@ _DETECTORS = {"narrow": narrow_detector, "paper": published_detector}
 _LARGEST_PRIOR = 128  # the paper's
 # Thirteen messages that trust each other fully outvote a joint's own map, so training starts them off doubtful.
 _OWN_BIAS, _OTHER_BIAS = 1e-5, 0.03
+_FLAT = 0.5 / 255
 _SCORE_RADIUS = 2.5  # in widths of the target
 
 
@@ -120,10 +121,13 @@ class PoseNetwork(nn.Module):
         return self.peaks(detected, log=self.architecture.loss == "softmax")
 
     def locate(self, crops: Tensor, torso: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Points (N, J, 2) and scores (N, J) from the whole network."""
+        """Points (N, J, 2) and scores (N, J) from the whole network. A crop of one flat colour scores 0."""
         detected = self.detect(crops)
         if self.spatial is None:
-            return self.detector_peaks(detected)
-        return self.peaks(self.refine(self.heat(detected), torso))
+            points, scores = self.detector_peaks(detected)
+        else:
+            points, scores = self.peaks(self.refine(self.heat(detected), torso))
+        contrast = (crops.amax((2, 3)) - crops.amin((2, 3))).amax(1, keepdim=True)
+        return points, scores * (contrast > _FLAT)
 
     forward = locate

@@ -1,9 +1,12 @@
 """Lets a frozen layer keep what its kernels derive from the weights."""
 
+import copy
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+
+from fastpose.nn.replay import Replays
 
 
 class Kept(dict[object, Any]):
@@ -20,6 +23,7 @@ class Freezable(nn.Module):
     """`fastpose.freeze` calls `_freeze` on its copy of the layer."""
 
     _kept: Kept | None = None
+    _replays: Replays | None = None
 
     def _freeze(self) -> None:
         self._kept = Kept()
@@ -32,12 +36,18 @@ class Freezable(nn.Module):
         if kept.source is not weight or kept.version != version:
             kept = Kept()
             kept.source, kept.version = weight, version
-            self._kept = kept
+            self._kept, self._replays = kept, copy.copy(self._replays)
         return kept
 
     def _forget(self) -> None:
         if self._kept is not None:
-            self._kept = Kept()
+            self._kept, self._replays = Kept(), copy.copy(self._replays)
+
+    def _may_replay(self, input: Any) -> bool:
+        """A first, quick test. `_replays.call` makes the others."""
+        if torch.compiler.is_compiling() or self._replays is None or type(input) is not Tensor:
+            return False
+        return not input.is_cpu or "cpu" in self._replays.devices
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self._forget()

@@ -93,6 +93,11 @@ class _Recurrent(ScanLayer, nn.RNNBase):
         if not torch.compiler.is_compiling() and get_eval_frame_callback() is not None:
             # Dynamo has refused this layer, as it does torch's. It must not compile the pieces one by one.
             return _run_uncompiled()(self, input, hx, lengths, reset, cells)
+        # A list of lengths would have to be copied to the GPU, which a graph cannot do.
+        if self._replays is not None and self._may_replay(input) and not isinstance(lengths, list | tuple):
+            replayed = self._replays.call(self, self._run, input, hx, lengths, reset, cells)
+            if replayed is not None:
+                return replayed
         return interface.run_sequence(self._network_for(input), input, hx, lengths, reset, dropout, cells)
 
     def _explain(self, input: Sequences) -> str:

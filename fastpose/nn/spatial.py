@@ -98,7 +98,12 @@ class SpatialModel(Freezable):
 
     def forward(self, heatmaps: Tensor) -> Tensor:
         weight = self.weight
-        return pass_messages(heatmaps, weight, self.bias, self.beta, self.eps, self._kept_for(weight))
+        kept = self._kept_for(weight)
+        if self._replays is not None and self._may_replay(heatmaps):
+            replayed = self._replays.call(self, self.forward, heatmaps)
+            if replayed is not None:
+                return replayed
+        return pass_messages(heatmaps, weight, self.bias, self.beta, self.eps, kept)
 
     def probabilities(self, heatmaps: Tensor) -> Tensor:
         """The energies normalised to sum to 1 over each map."""

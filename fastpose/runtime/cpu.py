@@ -1,12 +1,14 @@
 """Loads the build of the CPU kernels that suits this processor."""
 
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,9 +57,36 @@ def kernels() -> ModuleType:
     return _load(instruction_set())
 
 
+class _Notes(threading.local):
+    launches: list[Callable[[], Any]] | None = None
+    blocks: list[Any] | None = None
+
+
+_notes = _Notes()
+
+
+@contextmanager
+def noting(launches: list[Callable[[], Any]], blocks: list[Any]) -> Iterator[None]:
+    """Appends this thread's launches and workspaces to the lists, for a `Tape`."""
+    _notes.launches, _notes.blocks = launches, blocks
+    try:
+        yield
+    finally:
+        _notes.launches = _notes.blocks = None
+
+
+def launch(kernel: Callable[..., Any], *arguments: Any) -> Any:
+    """How a forward pass calls native code, so that a `Tape` can repeat it."""
+    if _notes.launches is not None:
+        _notes.launches.append(partial(kernel, *arguments))
+    return kernel(*arguments)
+
+
 def workspace(elements: int, dtype: torch.dtype) -> Tensor:
     """An uninitialised 1-D tensor whose pages return to a pool when it dies, which spares the page faults."""
     block = kernels().Workspace(max(elements, 1) * dtype.itemsize)
+    if _notes.blocks is not None:
+        _notes.blocks.append(block)
     return torch.frombuffer(block, dtype=dtype)
 
 

@@ -21,10 +21,23 @@ from fastpose.data.images.pictures import picture_size
 from fastpose.data.images.video import video_frames
 from fastpose.inference.images.poses import ImagePoses
 from fastpose.inference.images.run import ImageRun
+from fastpose.inference.images.stream import ImageStream
 from fastpose.inference.run import WEIGHTS
+from fastpose.inference.step import fold_norms
+from fastpose.inference.stream import MAX_CAMERAS, checked_count
+from fastpose.models.tompson import PoseNetwork
 from fastpose.nn.freeze import freeze
 
 _PIXELS_AT_ONCE = 8 * 128 * 128
+
+
+def folded_network(run: ImageRun, weights: str = WEIGHTS) -> PoseNetwork:
+    """The run's network on the CPU, with the batch norms that follow convolutions moved into them."""
+    network = run.model(weights).requires_grad_(False)
+    if network.spatial is not None and not network.has_priors:  # the run is still in its first stage
+        network.spatial = None
+    fold_norms(network)
+    return network
 
 
 class ImageEstimator:
@@ -35,10 +48,13 @@ class ImageEstimator:
     ):
         self.run, self.device, self.dtype, self.names = run, device, dtype, run.skeleton.names
         self.shape = run.architecture.shape
-        network = run.model(weights)
-        if network.spatial is not None and not network.has_priors:  # the run is still in its first stage
-            network.spatial = None
-        self.model = freeze(network.to(device))
+        self.model = freeze(folded_network(run, weights).to(device))
+
+    def stream(self, cameras: int = 1, lookahead: int | None = None) -> ImageStream:
+        """A stream that takes one frame of each of `cameras` cameras at a time."""
+        if lookahead:
+            raise ValueError(f"lookahead is {lookahead}, but this model takes each image alone: leave it out")
+        return ImageStream(self, checked_count("cameras", cameras, 1, MAX_CAMERAS))
 
     def predict(
         self, frames: ArrayLike, boxes: ArrayLike | None = None, torso: ArrayLike | None = None

@@ -97,7 +97,8 @@ def forward(
     seed = int(torch.randint(1 << 62, (), device="cpu")) if plan.dropout else 0
     out = _empty(plan.shape.output, plan.dtype)
     winners = _empty(plan.shape.output, torch.uint8) if training else None
-    finite = cpu.kernels().conv_pool.forward(
+    finite = cpu.launch(
+        cpu.kernels().conv_pool.forward,
         plan.shape,
         _activations(input),
         filters.data_ptr(),

@@ -19,7 +19,9 @@ def _launch(
     rows, depth = a.shape
     out = cpu.empty((rows, columns), a)
     operands = a.data_ptr(), b.data_ptr(), flag, cpu.address(bias), out.data_ptr()
-    getattr(cpu.kernels(), name)(*operands, rows, depth, columns, *options, torch.get_num_threads())
+    cpu.launch(
+        getattr(cpu.kernels(), name), *operands, rows, depth, columns, *options, torch.get_num_threads()
+    )
     return out
 
 

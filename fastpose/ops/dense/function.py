@@ -69,10 +69,26 @@ class Dense(torch.autograd.Function):
         )
 
 
+def _cast_once(weight: Tensor, packed: cpu.Packed) -> Tensor:
+    """A GPU's autocast would cast a frozen weight on every call, which moves three times what the product reads."""
+    if not (weight.is_cuda and weight.dtype == torch.float32 and torch.is_autocast_enabled("cuda")):
+        return weight
+    key = "cast", torch.get_autocast_dtype("cuda")
+    if (cast := packed.get(key)) is not None or torch.cuda.is_current_stream_capturing():
+        return weight if cast is None else cast
+    with torch.inference_mode(False):
+        cast = weight.to(key[1])
+    torch.cuda.current_stream(weight.device).synchronize()  # Later calls may come on other streams.
+    packed.setdefault(key, cast)
+    return cast
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, packed: cpu.Packed | None = None) -> Tensor:
     """`torch.nn.functional.linear`, which also reports any bad argument."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or refusal(input, weight, bias):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return F.linear(input, weight, bias)
+    if refusal(input, weight, bias):
+        return F.linear(input, weight if packed is None else _cast_once(weight, packed), bias)
     if input.dim() != 2:
         return linear(input.reshape(-1, input.shape[-1]), weight, bias, packed).view(*input.shape[:-1], -1)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias)):

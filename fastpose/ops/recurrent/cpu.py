@@ -122,7 +122,8 @@ def forward(
     saved_size = _saved_size(scan, x, weights[0]) if train else 0
     saved = cpu.workspace(saved_size, x.dtype) if train else None
     kernels = cpu.kernels()
-    kernels.recurrent_forward(
+    cpu.launch(
+        kernels.recurrent_forward,
         shape(scan, x),
         *splits(scan, x, weights[0]),
         *addresses_and_packing(kernels, weights),

@@ -26,7 +26,8 @@ def supports(scan: Scan, stack: Stack, keep_cells: bool) -> bool:
 
 def _gathered(tensors: Sequence[Tensor | None], order: Sequence[int], dtype: torch.dtype) -> Any:
     """One tensor per direction, stacked, with its blocks in ONNX's order."""
-    parts = [tensor.to(dtype).chunk(len(order)) for tensor in tensors if tensor is not None]
+    # Not `chunk`: the exporter folds only operators with one result into constants.
+    parts = [tensor.to(dtype).unflatten(0, (len(order), -1)) for tensor in tensors if tensor is not None]
     return torch.stack([torch.cat([blocks[k] for k in order]) for blocks in parts]) if parts else None
 
 

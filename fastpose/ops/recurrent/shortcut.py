@@ -13,7 +13,7 @@ from torch import Tensor
 from fastpose.ops.recurrent import cpu
 from fastpose.ops.recurrent.scan import FrozenWeights, Scan, Stack, Weights
 from fastpose.runtime import backend
-from fastpose.runtime.cpu import kernels, refusal
+from fastpose.runtime.cpu import kernels, launch, refusal
 
 _MOST_ROWS, _MOST_KEPT = 256, 1024
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -93,5 +93,5 @@ def repeat(call: Call, x: Tensor, weights: Sequence[Weights]) -> tuple[Tensor, T
     else:
         rows, packed = [addresses[start : start + 6] for start in range(3, len(addresses), 6)], None
     io = *addresses[:3], y.data_ptr(), 0, h.data_ptr(), 0 if c is None else c.data_ptr(), 0, 0
-    module.recurrent_forward(*arguments, rows, packed, io)
+    launch(module.recurrent_forward, *arguments, rows, packed, io)
     return y, h, c

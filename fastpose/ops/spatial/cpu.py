@@ -131,7 +131,7 @@ def forward(
     pairs = heatmaps.shape[0], weight.shape[0]
     out = heatmaps.new_empty((*pairs, plan.rows.size, plan.columns.size))
     redone = heatmaps.new_empty(pairs, dtype=torch.uint8)
-    model.forward(_call(heatmaps, weight, bias, redone), address(spectra), address(out))
+    cpu.launch(model.forward, _call(heatmaps, weight, bias, redone), address(spectra), address(out))
     return out, redone
 
 
