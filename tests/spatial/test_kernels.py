@@ -3,6 +3,7 @@
 import itertools
 import math
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -230,6 +231,7 @@ def test_kept_spectra_give_the_same_bits(isa, batch, kernel):
         cpu.forward(plan, maps, weight, bias, cpu.spectra(plan, weight[:2]))
 
 
+@patch("fastpose.runtime.cpu._POOLED_ELEMENTS", math.inf)  # Keeps the results out of the count.
 def activation_bytes(batch, joints):
     """The kernels' peak workspace in a training step, and what autograd keeps beyond the inputs."""
     inputs = [x.requires_grad_() for x in random_inputs(batch, joints, joints, (16, 16), (31, 31))]

@@ -59,8 +59,9 @@ def test_compiles_to_one_graph_for_every_size(layer, backend):
             torch.testing.assert_close(step(compiled, layer, maps), step(layer, layer, maps))
 
 
-def test_inductor_runs_our_kernel(layer, maps, kernel_calls):
+def test_inductor_runs_our_kernel(layer, kernel_calls):
     torch.compiler.reset()
+    maps = torch.rand(8, 3, 60, 90, requires_grad=True)
     compiled = torch.compile(layer, fullgraph=True)
     assert all(map(torch.equal, step(compiled, layer, maps), step(layer, layer, maps)))
     assert len(kernel_calls) == 2
@@ -148,7 +149,9 @@ def test_cotangent_of_zeros_without_memory(native, layer, maps):
     assert not maps.grad.any()
 
 
-def test_two_forward_passes_then_both_backward(native, layer, maps):
+@pytest.mark.parametrize("size", [8, 100])  # Large results come from a pool.
+def test_two_forward_passes_then_both_backward(native, layer, size):
+    maps = torch.rand(4, 3, size, size, requires_grad=True)
     other = torch.rand_like(maps, requires_grad=True)
     first, second = layer(maps).square().sum(), layer(other).relu_().sum()
     first.backward()

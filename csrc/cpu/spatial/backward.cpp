@@ -173,10 +173,7 @@ void Model::backward(Call call, Address dout, Address dheatmaps, Address dweight
   const Index parts = count_parts(call), further = dheatmaps ? parts - 1 : 0;
   const Index sample_size = call.sources * settings_.rows.size * settings_.columns.size;
   const Index size = call.batch * sample_size;
-  const Workspace partial(further * size * element_bytes());
-  const Index taps = settings_.rows.kernel * settings_.columns.kernel;
-  advise_huge_pages(dheatmaps, size * element_bytes());
-  advise_huge_pages(dweight, call.joints * call.sources * taps * element_bytes());
+  const Workspace partial(further * size * (settings_.float64 ? sizeof(double) : sizeof(float)));
 
   const auto* flags = reinterpret_cast<const std::uint8_t*>(call.methods);
   std::vector<std::uint8_t> methods(flags, flags + call.batch * call.joints);

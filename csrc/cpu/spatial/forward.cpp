@@ -174,7 +174,6 @@ Index Model::spectrum_bytes() const {
 }
 
 void Model::transform_priors(const Call& call, Address spectra) const {
-  advise_huge_pages(spectra, call.joints * call.sources * spectrum_bytes());
   with_method(0, [&](const auto& convolver, auto stored) {
     const Pass pass(settings_, convolver, call, stored);
     using V = typename decltype(pass)::V;
@@ -190,7 +189,6 @@ void Model::transform_priors(const Call& call, Address spectra) const {
 
 void Model::forward(const Call& call, Address spectra, Address out) const {
   std::memset(reinterpret_cast<void*>(call.methods), 0, call.batch * call.joints);
-  advise_huge_pages(out, call.batch * call.joints * settings_.rows.size * settings_.columns.size * element_bytes());
   bool pending = true;
   for (int method = 0; pending; ++method)
     with_method(method, [&](const auto& convolver, auto stored) {

@@ -1,18 +1,8 @@
 #include "cpu/spatial/model.h"
 
-#include <sys/mman.h>
-
 #include <stdexcept>
 
 namespace fastpose::spatial {
-
-void advise_huge_pages([[maybe_unused]] Address tensor, [[maybe_unused]] Index bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr Index page = 2 << 20;
-  const Index begin = round_up(tensor, page), end = (tensor + bytes) / page * page;
-  if (tensor && begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 Model::Model(const Settings& settings, const std::vector<Method>& methods, const std::vector<int>& vertical,
              const std::vector<int>& horizontal)

@@ -37,9 +37,6 @@ struct Call {
   int threads;
 };
 
-// For a large tensor that is about to be filled. In small pages, faulting it in takes as long as computing it.
-void advise_huge_pages(Address tensor, Index bytes);
-
 class Model {
  public:
   // The last method must be direct, in float64. Throws std::invalid_argument.
@@ -63,8 +60,6 @@ class Model {
     else if (settings_.float64) body(*std::get<1>(convolvers_[method]), double{});
     else body(*std::get<1>(convolvers_[method]), float{});
   }
-
-  Index element_bytes() const { return settings_.float64 ? sizeof(double) : sizeof(float); }
 
   Settings settings_;
   std::vector<std::variant<std::shared_ptr<Convolver<float>>, std::shared_ptr<Convolver<double>>>> convolvers_;

@@ -91,7 +91,12 @@ class Pass {
   // Meanwhile it fetches the plane that the caller will ask for next, which is `step` planes further on.
   void make_operand(V* scratch, Plane plane, Index member, Index source, Index step, V* operand) const {
     const Region area = region(plane, member, source);
-    const Index ahead = region(plane, member, source + step).offset - area.offset;
+    // In the order of memory, one vector for each that is read.
+    const Stored* next = tensor(plane) + region(plane, member, source + step).offset;
+    auto fetch_ahead = [row = next, x = Index(0), area]() mutable {
+      prefetch(row + x);
+      if ((x += n) >= area.columns) x = 0, row += area.pitch;
+    };
     const T beta = settings.beta, scale = 1 / settings.beta;
     const V eps = splat(T(settings.eps));
     V* column = scratch;
@@ -109,12 +114,12 @@ class Pass {
         }
       };
       if (plane == Plane::map) {
-        fill([&](Index row) { return prefetch(from + row * area.pitch + ahead), maximum(eps, input(row)); });
+        fill([&](Index row) { return fetch_ahead(), maximum(eps, input(row)); });
       } else {
         // As one loop, the chain of dependent instructions is too long for the processor to overlap rows.
         V largest = splat(T(small_softplus));
         for (Index row = 0; row < area.rows; ++row) {
-          prefetch(from + row * area.pitch + ahead);
+          fetch_ahead();
           const V z = input(row) * beta;
           largest = maximum(z, largest);
           column[row] = exp(minimum(z, -z));

@@ -115,7 +115,7 @@ def describe(plan: Plan, heatmaps: Tensor, weight: Tensor) -> str:
 def spectra(plan: Plan, weight: Tensor) -> Tensor:
     """They suit only the instruction set that made them."""
     model = _model(plan, weight)
-    result = weight.new_empty((*weight.shape[:2], model.spectrum_bytes()), dtype=torch.uint8)
+    result = cpu.empty((*weight.shape[:2], model.spectrum_bytes()), weight.new_empty(0, dtype=torch.uint8))
     model.transform_priors(_call(None, weight, None, None), address(result))
     return result
 
@@ -129,7 +129,7 @@ def forward(
     ):
         raise ValueError("spectra were made for another layer, map size or instruction set")
     pairs = heatmaps.shape[0], weight.shape[0]
-    out = heatmaps.new_empty((*pairs, plan.rows.size, plan.columns.size))
+    out = cpu.empty((*pairs, plan.rows.size, plan.columns.size), heatmaps)
     redone = heatmaps.new_empty(pairs, dtype=torch.uint8)
     cpu.launch(model.forward, _call(heatmaps, weight, bias, redone), address(spectra), address(out))
     return out, redone

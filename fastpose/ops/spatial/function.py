@@ -56,6 +56,10 @@ def describe(plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor) -> str:
     return f"native: {kernels.describe(plan, heatmaps, weight)}"
 
 
+def _empty_like(tensor: Tensor) -> Tensor:
+    return cpu.empty(tensor.shape, tensor) if tensor.is_cpu else torch.empty_like(tensor)
+
+
 def native_gradients(
     kernels: Kernels,
     plan: Plan,
@@ -65,9 +69,7 @@ def native_gradients(
     wanted: Sequence[bool],
 ) -> Gradients:
     heatmaps, weight, bias = inputs = [tensor.contiguous() for tensor in inputs]
-    gradients = Gradients(
-        *(torch.empty_like(x) if want else None for x, want in zip(inputs, wanted, strict=True))
-    )
+    gradients = Gradients(*(_empty_like(x) if want else None for x, want in zip(inputs, wanted, strict=True)))
     # Autograd may pass zeros that own no memory.
     dout = dout.clone() if dout._is_zerotensor() else dout
     kernels.backward(plan, heatmaps, weight, bias, redone.contiguous(), dout.contiguous(), gradients)
