@@ -87,8 +87,8 @@ def published_detector(joints: int) -> TwoBanks:
 
 def narrow_detector(joints: int) -> TwoBanks:
     """Most of its depth is in the half bank, where a layer costs a quarter as much."""
-    full = narrow_bank(3, (16, 48, 48), (1, 1), 48)
-    half = narrow_bank(3, (32, 64, 96), (1, 1, 2, 1, 2, 1), 48)
+    full = narrow_bank(3, (16, 48, 48), (1, 2), 48)
+    half = narrow_bank(3, (32, 64, 96), (1, 2, 1, 3, 1, 2), 48)
     head = nn.Sequential(
         nn.BatchNorm2d(48), nn.ReLU(inplace=True), convolution(48, 48), nn.Conv2d(48, joints, 1)
     )

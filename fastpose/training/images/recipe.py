@@ -26,7 +26,7 @@ _PAPER: dict[str, Any] = {
     "occlusion": 0.0,
     "weight_decay": 0.0,
 }
-_RATES = {"muon": 4e-3, "adam": 2e-3, "nesterov": 0.02}
+_RATES = {"muon": 5e-3, "adam": 2e-3, "nesterov": 0.02}
 _SHAPES = {"narrow": (128, 128), "paper": (240, 360)}
 _BACKBONE_SHAPE = 160, 160
 _COARSEST_STRIDE = 8
