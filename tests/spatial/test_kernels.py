@@ -193,6 +193,14 @@ def test_blank_maps_and_vanishing_biases_stay_finite(isa):
     assert all(value.isfinite().all() for value in results(spatial_messages, inputs, eps=0))
 
 
+def test_pixels_at_the_clamp_get_a_gradient(native):
+    maps, weight, bias = random_inputs(1, 2, 2, (9, 9), (5, 5))
+    inputs = maps.relu(), weight, bias
+    ours = results(spatial_messages, inputs, eps=0)
+    assert ours[1].all()
+    assert_close(ours, exact_results(inputs, eps=0), 1e-4)
+
+
 def test_clamp_edge_lies_where_float64_puts_it(native):
     maps, weight, bias = random_inputs(1, 2, 2, (9, 9), (5, 5))
     inputs = maps.clamp(min=1e-6), weight, bias

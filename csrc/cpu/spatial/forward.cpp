@@ -116,7 +116,10 @@ class Forward : Pass<T, Stored> {
     const int shift = (low + high) / 2, spread = (high - low) / 2 + 2;
     if (cell.spread + spread > -Limits::min_exponent) take_log(cell, product, out);
     convolver.convolve(scratch + this->column_size, map + header, prior + header);
-    const T least = multiply_in(scratch, bias, std::ldexp(T(1), -shift), cell.spread == 0, product);
+    // Kept spectra come from main memory, so start on the next one.
+    const V* next = spectra_ && joint.fresh ? prior + joint.step * this->operand_size(Plane::prior) : nullptr;
+    joint.fresh = false;
+    const T least = multiply_in(scratch, bias, std::ldexp(T(1), -shift), cell.spread == 0, product, next);
     cell.spread += spread, cell.shift += shift;
 
     cell.error += this->round_off(x, k) / (std::max<T>(least, 0) + bias);
@@ -124,17 +127,20 @@ class Forward : Pass<T, Stored> {
     if (source == call.sources - 1) take_log(cell, product, out);
   }
 
-  // Multiplies the product by scale * (message + bias). Returns the message's least value.
-  T multiply_in(V* scratch, T bias, T scale, bool first, V* product) const {
+  // Multiplies the product by scale * (message + bias). Returns the message's least value. Prefetches `next`.
+  T multiply_in(V* scratch, T bias, T scale, bool first, V* product, const V* next) const {
     V *column = scratch, *work = scratch + this->column_size;
     const Index rows = height;
     const V floor = splat(bias * scale);
+    const V* const end = next ? next + this->operand_size(Plane::prior) : next;
     V lows = splat(Limits::infinity());
     for (Index strip = 0; strip < strips; ++strip, product += rows) {
       convolver.read(work, Plane::message, strip, column);
       V low = lows;
       for (Index row = 0; row < rows; ++row) {
         prefetch(product + rows + row);
+        if (next < end)
+          for (int i = 0; i < 4; ++i) prefetch(next++);
         const V message = column[row], factor = maximum(floor, message * scale + floor);
         low = minimum(low, message);
         product[row] = first ? factor : product[row] * factor;

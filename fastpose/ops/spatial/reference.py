@@ -66,7 +66,9 @@ def log_energies(
     """
     if heatmaps.device.type == "mps":  # which has no float64
         return log_energies(plan, heatmaps.cpu(), weight.cpu(), bias.cpu(), convolve).to(heatmaps.device)
-    maps = heatmaps.double().clamp(min=plan.eps)
+    # Not `clamp`, whose gradient at the bound itself differs between torch's releases.
+    maps = heatmaps.double()
+    maps = torch.where(maps < plan.eps, plan.eps, maps)
     priors = softplus(weight[..., plan.rows.used, plan.columns.used].double(), plan.beta)
     backgrounds = softplus(bias.double(), plan.beta).clamp(min=LEAST_BIAS)
     energies = []
