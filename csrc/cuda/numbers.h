@@ -61,6 +61,12 @@ FASTPOSE_MATH void store_pack(T* to, const Pack<T, N>& pack) {
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 
+// Unless `live`, nothing is read and zeros are written.
+template <int Bytes>
+FASTPOSE_MATH void copy_async(void* to, const void* from, bool live = true) {
+  copy_async_prefix<Bytes>(to, from, live ? Bytes : 0);
+}
+
 FASTPOSE_MATH constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 constexpr unsigned whole_warp = 0xffffffff;

@@ -15,6 +15,28 @@ FASTPOSE_MATH T* shared_memory() {
 
 FASTPOSE_MATH unsigned shared_address(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
 
+// The value, through a shuffle that no compiler sees through. Without it they recompute loop-invariant addresses
+// from the thread's index in every pass, which costs a latency-bound loop more than a register does.
+// The whole warp must call these together.
+template <class T>
+FASTPOSE_MATH T pin(T value) {
+  return __shfl_sync(0xffffffff, value, threadIdx.x % 32);
+}
+
+template <class T>
+FASTPOSE_MATH T* pin_shared(T* pointer) {
+  return static_cast<T*>(__cvta_shared_to_generic(pin(shared_address(pointer))));
+}
+
+template <class T>
+FASTPOSE_MATH T* pin_global(T* pointer) {
+  return static_cast<T*>(__cvta_global_to_generic(pin(__cvta_generic_to_global(pointer))));
+}
+
+// Keeps a load ahead of the selection that may discard it, which would otherwise become a branch around the load.
+FASTPOSE_MATH void keep(float& value) { asm volatile("" : "+f"(value)); }
+FASTPOSE_MATH void keep(double& value) { asm volatile("" : "+d"(value)); }
+
 // Conversions, rounding to nearest.
 
 FASTPOSE_MATH float half_to_float(unsigned short bits) {
@@ -47,12 +69,6 @@ FASTPOSE_MATH unsigned floats_to_bfloat16s(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 }
-
-FASTPOSE_MATH unsigned float_to_tf32(float value) {
-  unsigned bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return bits;
-}
 #endif
 
 // The special-function unit: about one unit in the last place for the reciprocal, and two for 2^x.
@@ -84,11 +100,11 @@ FASTPOSE_MATH void add_to(double* place, double x) {
 
 // Copies from global to shared memory that pass through no register (on sm_75 they do, and finish at once).
 
-// Bytes is 4, 8 or 16, and aligns both addresses. Unless `live`, nothing is read and zeros are written.
+// Bytes is 4, 8 or 16, and aligns both addresses. Only the first `size` bytes are read, and zeros follow them.
 template <int Bytes>
-FASTPOSE_MATH void copy_async(void* to, const void* from, bool live = true) {
+FASTPOSE_MATH void copy_async_prefix(void* to, const void* from, int size) {
 #if __CUDA_ARCH__ >= 800
-  const unsigned address = shared_address(to), size = live ? Bytes : 0;
+  const unsigned address = shared_address(to);
   if constexpr (Bytes == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
   else
@@ -98,7 +114,8 @@ FASTPOSE_MATH void copy_async(void* to, const void* from, bool live = true) {
   struct alignas(Bytes) Chunk {
     unsigned word[Bytes / 4];
   };
-  *static_cast<Chunk*>(to) = live ? *static_cast<const Chunk*>(from) : Chunk{};
+  *static_cast<Chunk*>(to) = size == Bytes ? *static_cast<const Chunk*>(from) : Chunk{};
+  for (int i = 0; i < size % Bytes; ++i) static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
 #endif
 }
 
@@ -131,7 +148,7 @@ FASTPOSE_MATH void wait_for_count(const unsigned* counter, unsigned count) {
 }
 
 // Tensor cores. A warp adds a (16 x K) * b (K x 8) to c, where a word holds two 16-bit values (K = 16) or one
-// TF32 value (K = 8). With row = lane / 4 and word = lane % 4:
+// float, cut off to TF32 (K = 8). With row = lane / 4 and word = lane % 4:
 //   a[0], a[1]  that word of rows `row` and `row + 8`;  a[2], a[3]  word + 4 of the same rows
 //   b[0], b[1]  that word and word + 4 of column `row`
 //   c[0], c[1]  columns 2 * word and 2 * word + 1 of `row`;  c[2], c[3]  the same of `row + 8`
@@ -149,9 +166,9 @@ FASTPOSE_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 #undef FASTPOSE_MMA
 #endif
 
-// Clusters. A block may touch another's shared memory only between two cluster_sync() calls.
+// Clusters, from sm_90 on. A block may touch another's shared memory only after a cluster_sync(), and only while
+// that block is running.
 
-#if __CUDA_ARCH__ >= 900
 FASTPOSE_MATH void cluster_sync() {
   asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
 }
@@ -210,6 +227,5 @@ FASTPOSE_MATH void send(void* to, const unsigned (&word)[Words], Mailbox* mailbo
                  : "memory");
 #undef FASTPOSE_SEND
 }
-#endif
 
 }  // namespace fastpose

@@ -5,7 +5,8 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,12 +23,12 @@ def _gemm_ex() -> Callable[..., int]:
     # Looking the symbol up through torch finds the very library that its handles belong to.
     function = ctypes.CDLL(torch._C.__file__).cublasGemmEx
     pointer, number = ctypes.c_void_p, ctypes.c_int
-    matrix = [pointer, number, number]
+    matrix: list[Any] = [pointer, number, number]
     function.argtypes = [pointer, *[number] * 5, pointer, *matrix, *matrix, pointer, *matrix, number, number]
     return function
 
 
-def _call(device: torch.device, arguments: tuple[int, ...]) -> None:
+def _call(device: torch.device, arguments: tuple[int, ...], _kept_alive: object) -> None:
     with torch.cuda.device(device):
         status = _gemm_ex()(torch.cuda.current_blas_handle(), *arguments)
     if status:
@@ -43,7 +44,7 @@ def _layout(matrix: Tensor) -> tuple[int, tuple[int, int, int]]:
 
 
 def bind(out: Tensor, a: Tensor, b: Tensor, tf32: bool, accumulate: bool = False) -> Callable[[], None]:
-    """A call that queues `out = a @ b` (or `+=`) on the current stream, for as long as the tensors live.
+    """A call that queues `out = a @ b` (or `+=`) on the current stream.
 
     Each matrix has one stride of 1, and for `out` it is the last. `out` may be float32 where a and b have 16 bits.
     """
@@ -58,5 +59,4 @@ def bind(out: Tensor, a: Tensor, b: Tensor, tf32: bool, accumulate: bool = False
     # cuBLAS is column-major, so it sees out' = b' @ a'.
     shape = b_transposed, a_transposed, b.shape[1], *a.shape
     arguments = *shape, one, *right, *left, one if accumulate else zero, *result, compute, _DEFAULT_ALGORITHM
-    device = out.device
-    return lambda: _call(device, arguments)
+    return partial(_call, out.device, arguments, (out, a, b))

@@ -20,6 +20,10 @@ PORTABLE_CLUSTER = 8
 MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class Limits(NamedTuple):
     """All that a plan may know about a card."""
 
@@ -67,10 +71,10 @@ class Kernel:
         self._pack = _packer(variant.name, nvrtc.arguments(variant.header, variant.function)[1])
         self._shape = (variant.threads, 1, 1, variant.shared_bytes)
         # The cooperative launch lacks the last parameter, which is for another way to pass arguments.
-        driver = card.driver
-        self._launch, self._extra = (
-            (driver.launchCooperativeKernel, ()) if variant.cooperative else (driver.launchKernel, (0,))
+        self._launch = (
+            card.driver.launchCooperativeKernel if variant.cooperative else card.driver.launchKernel
         )
+        self._extra = [] if variant.cooperative else [0]
         self._function = card.in_context(self._load, card.image(variant))
 
     def _load(self, image: bytes) -> int:
@@ -138,7 +142,7 @@ class Card:
 
 def _open(index: int) -> Card:
     cupy = nvrtc.cupy_cuda()
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     limits = Limits(
         arch=10 * properties.major + properties.minor,
         multiprocessors=properties.multi_processor_count,

@@ -18,7 +18,7 @@ def round_to_tf32(x):
     return ((x.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32).where(x.isfinite(), x)
 
 
-def gemm_ex(device, arguments):
+def gemm_ex(device, arguments, kept_alive):
     transpose_a, transpose_b, m, n, k, alpha, *matrices, compute, algorithm = arguments
     a = _column_major(*matrices[0:3], k, m).T if transpose_a else _column_major(*matrices[0:3], m, k)
     b = _column_major(*matrices[3:6], n, k).T if transpose_b else _column_major(*matrices[3:6], k, n)

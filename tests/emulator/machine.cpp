@@ -242,11 +242,11 @@ void* in_block(const void* pointer, int rank) {
 }
 
 // The destination is NaN from the start of a copy until the wait for it.
-void copy_async(void* to, const void* from, int bytes, bool live) {
+void copy_async(void* to, const void* from, int bytes, int size) {
   check_shared(to, bytes);
   if (reinterpret_cast<uintptr_t>(from) % bytes) fail("misaligned source of an asynchronous copy");
   Copy copy{to, {}, bytes, self().groups};
-  if (live) memcpy(copy.data, from, bytes);
+  memcpy(copy.data, from, size);
   memset(to, 0xff, bytes);
   self().copies.push_back(copy);
 }
@@ -299,7 +299,8 @@ using namespace emulator;
 // Returns null, or what went wrong.
 extern "C" const char* run_grid(void (*kernel)(const void*), const void* const* parameters, unsigned x, unsigned y,
                                 unsigned z, int threads, int cluster, int shared_bytes, int order) {
-  static unsigned char* shared = static_cast<unsigned char*>(aligned_alloc(128, (max_blocks + 1) * ((256 << 10) + guard_bytes)));
+  static const auto shared =
+      static_cast<unsigned char*>(aligned_alloc(128, (max_blocks + 1) * ((256 << 10) + guard_bytes)));
   machine.kernel = kernel, machine.arguments = parameters[0], machine.cluster = cluster, machine.shared = shared;
   machine.shared_bytes = shared_bytes, machine.shared_stride = (shared_bytes + 127) / 128 * 128 + guard_bytes;
   if (_setjmp(machine.abort)) {

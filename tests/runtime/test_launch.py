@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from fastpose.runtime import cuda
+from fastpose.runtime import cublas, cuda
 from tests.emulator import EmulationError, emulate
 from tests.runtime.probes import probe, reverse
 
@@ -81,3 +81,21 @@ def test_emulator_reports_faults_and_recovers(variant, changes, message):
         with pytest.raises(EmulationError, match=message):
             run(variant, x, **changes)
         assert torch.equal(run(reverse(), x), x.flip(0))
+
+
+@pytest.mark.parametrize(("before", "after"), [(7, 7), (0, 1)], ids=["on another card", "on none yet"])
+def test_a_launch_goes_to_the_cards_context_and_current_stream(before, after):
+    with emulate(guards=False) as card:
+        contexts, seen = [before], []
+        card.driver.ctxGetCurrent, card.driver.ctxSetCurrent = lambda: contexts[-1], contexts.append
+        card.driver.launchKernel = lambda *arguments: seen.append((contexts[-1], arguments[8]))
+        card.stream = iter([11, 12]).__next__
+        run(reverse(), torch.randn(64)), run(reverse(), torch.randn(64))
+    assert seen == [(card.context, 11), (card.context, 12)] and contexts[-1] == after
+
+
+def test_torch_links_the_cublas_entry_point():
+    if torch.version.cuda is None:
+        pytest.skip("needs a CUDA build of torch")
+    # A null handle is refused with CUBLAS_STATUS_NOT_INITIALIZED before anything else is looked at.
+    assert cublas._gemm_ex()(*[0] * 19) == 1

@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from fastpose.ops.recurrent.plan import Split, Work, split_work
-from fastpose.ops.recurrent.scan import GATES, FrozenWeights, Scan, State, Weights
+from fastpose.ops.recurrent.scan import GATES, FrozenWeights, Scan, State, Weights, saved_width
 from fastpose.runtime import cpu
 from fastpose.runtime.cpu import address
-
-_SAVED_PER_UNIT = {"lstm": 5, "gru": 4, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 def _weight_addresses(weights: Sequence[Weights]) -> list[list[int]]:
@@ -69,7 +67,7 @@ def addresses_and_packing(kernels: ModuleType, weights: Sequence[Weights]) -> tu
 
 
 def shape(scan: Scan, x: Tensor) -> tuple[Any, ...]:
-    cell, hidden, outputs, directions, steps, batch, dtype, lengths, offsets, reset = scan
+    cell, hidden, outputs, directions, steps, batch, dtype, lengths, offsets, reset, _ = scan
     rows, inputs = x.shape
     sizes = inputs, hidden, outputs, directions, steps, batch, rows
     return (
@@ -85,12 +83,16 @@ def shape(scan: Scan, x: Tensor) -> tuple[Any, ...]:
 
 def _saved_size(scan: Scan, x: Tensor, weights: Weights) -> int:
     """Layer::saved_width in csrc/cpu/recurrent/worker.h lays these numbers out, and the kernel checks their count."""
-    per_row = (_SAVED_PER_UNIT[scan.cell] + (weights.hr is not None)) * scan.hidden + scan.outputs
+    per_row = saved_width(scan.cell, scan.hidden, scan.outputs, weights.hr is not None)
     return scan.directions * x.shape[0] * per_row
 
 
 def refusal(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str | None:
     return cpu.refusal()
+
+
+def disadvantage(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str | None:
+    return None
 
 
 def describe(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str:

@@ -65,6 +65,11 @@ def _takes_stock_op(scan: Scan, stack: Stack, keep_cells: bool) -> bool:
     )
 
 
+def _disadvantage(scan: Scan, stack: Stack, keep_cells: bool) -> str | None:
+    reason = layers.kernels_for(stack.x.device).disadvantage(scan, stack.x, stack.weights)
+    return reason if reason and _takes_stock_op(scan, stack, keep_cells) else None
+
+
 def with_masks(scan: Scan, stack: Stack, dropout: float) -> Stack:
     """Draws dropout as torch's CPU layers do, so that equal seeds give equal masks."""
     if not dropout:
@@ -140,7 +145,7 @@ def run(scan: Scan, stack: Stack, plain: bool, dropout: float = 0.0, keep_cells:
         return _trace(scan, stack, dropout, keep_cells)
     if backend.current() == "reference" or scan.batch == 0:
         return reference.run(scan, with_masks(scan, stack, dropout), keep_cells)
-    if not backend.use_native(_eager_refusal(scan, stack, plain)):
+    if not backend.use_native(_eager_refusal(scan, stack, plain) or _disadvantage(scan, stack, keep_cells)):
         return _fall_back(scan, stack, dropout, keep_cells)
 
     return _in_working_dtype(_run_kernels, scan, stack, dropout, keep_cells)
@@ -151,7 +156,7 @@ def explain(scan: Scan, stack: Stack, plain: bool) -> str:
         return "reference: chosen by fastpose.backend"
     if scan.batch == 0:
         return "reference: the batch is empty"
-    if reason := _eager_refusal(scan, stack, plain):
+    if reason := _eager_refusal(scan, stack, plain) or _disadvantage(scan, stack, False):
         if backend.current() == "native":
             return f"error: {reason}"
         return f"{'torch' if _takes_stock_op(scan, stack, False) else 'reference'}: {reason}"

@@ -42,13 +42,25 @@ def _initial_state(network: Network, hx: Any, dimensions: int) -> list[Tensor]:
     return states
 
 
-def _prepare(network: Network, rows: Rows, states: Sequence[Tensor]) -> tuple[Scan, Stack, bool]:
+def _prepare(
+    network: Network, rows: Rows, states: Sequence[Tensor], lone: bool = False
+) -> tuple[Scan, Stack, bool]:
     cell, inputs, hidden, outputs, directions, weights, names, _ = network
     x, steps, batch, lengths, offsets, reset = rows
     if x.shape[1] != inputs:
         raise RuntimeError(f"input.size(-1) must be equal to input_size. Expected {inputs}, got {x.shape[1]}")
     scan = Scan(
-        cell, hidden, outputs, directions, steps, batch, autocast_dtype(x) or x.dtype, lengths, offsets, reset
+        cell,
+        hidden,
+        outputs,
+        directions,
+        steps,
+        batch,
+        autocast_dtype(x) or x.dtype,
+        lengths,
+        offsets,
+        reset,
+        lone,
     )
     return scan, *checked(scan, x, State(*states, *[None] * (2 - len(states))), weights, names)
 
@@ -140,7 +152,7 @@ def run_step(network: Network, input: Tensor, hx: Any) -> Any:
             if state.dim() not in (1, 2):
                 raise ValueError(f"expected {name} to be 1-D or 2-D, got {state.dim()}-D")
         stacked.append(None if state is None else state[None, None] if unbatched else state.unsqueeze(0))
-    scan, stack, plain = _prepare(network, rows, stacked)
+    scan, stack, plain = _prepare(network, rows, stacked, lone=True)
     # One step's y and cells are its h and c, in the shape that a cell returns.
     h, _, _, c = function.run(scan, stack, plain, keep_cells=network.cell == "lstm")
     if unbatched:
@@ -160,4 +172,4 @@ def frozen(network: Network) -> Network:
 
 def explain(network: Network, input: Tensor | PackedSequence, single_step: bool = False) -> str:
     rows = _single_step(input) if single_step else _rows(network, input, None, None)  # type: ignore[arg-type]
-    return function.explain(*_prepare(network, rows, []))
+    return function.explain(*_prepare(network, rows, [], single_step))

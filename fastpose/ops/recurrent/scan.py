@@ -12,6 +12,12 @@ import torch
 from torch import Tensor
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+_SAVED_PER_UNIT = {"lstm": 5, "gru": 4, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+def saved_width(cell: str, hidden: int, outputs: int, projects: bool) -> int:
+    """How many numbers both back ends keep for the backward pass, per row and direction."""
+    return (_SAVED_PER_UNIT[cell] + projects) * hidden + outputs
 
 
 class Scan(NamedTuple):
@@ -32,6 +38,7 @@ class Scan(NamedTuple):
     lengths: Tensor | None = None  # (batch,) int64; kernels clamp it to [0, steps]
     offsets: Tensor | None = None  # (steps,) int64
     reset: Tensor | None = None  # (rows,) bool: a segment starts here, in both directions from a zero state
+    lone: bool = False  # the one step of a Cell module, which on a GPU obeys another TF32 flag than a layer
 
 
 class Weights(NamedTuple):
@@ -96,6 +103,9 @@ class Kernels(Protocol):
 
     def refusal(self, scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str | None:
         """Why it cannot run this stack (`weights` holds every layer), or None."""
+
+    def disadvantage(self, scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str | None:
+        """Why torch's own op should be faster on a stack that it can run, or None."""
 
     def describe(self, scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str:
         """The kernel that it would run for this stack, and why."""

@@ -17,15 +17,15 @@ from fastpose.runtime import backend
 _CALL = (
     "bool[] present, Tensor? lengths, Tensor? offsets, Tensor? reset, str cell, int hidden, int outputs, "
     "int directions, SymInt steps, SymInt batch, "
-    "ScalarType dtype, int entries, bool keep_cells, str backend"
+    "ScalarType dtype, bool lone, int entries, bool keep_cells, str backend"
 )
 
 
 class _Call:
     def __init__(self, tensors: Sequence[Tensor], present: Sequence[bool], *description: Any) -> None:
-        lengths, offsets, reset, *sizes, self.entries, self.keep_cells, self.backend = description
+        lengths, offsets, reset, *sizes, lone, self.entries, self.keep_cells, self.backend = description
         self.present = present
-        self.scan = Scan(*sizes, lengths, offsets, reset)  # type: ignore[call-arg, misc]
+        self.scan = Scan(*sizes, lengths, offsets, reset, lone)  # type: ignore[call-arg, misc]
         self.stack = self.stack_of([tensor.contiguous() for tensor in tensors])
         self.outputs_present = _outputs_present(self.scan, self.keep_cells)
         self.kernels = layers.kernels_for(tensors[0].device)
@@ -160,6 +160,7 @@ def run(scan: Scan, stack: Stack, keep_cells: bool) -> Outputs:
         scan.offsets,
         scan.reset,
         *scan[:7],
+        scan.lone,
         len(stack.weights),
         keep_cells,
         backend.current(),

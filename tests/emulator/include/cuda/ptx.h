@@ -14,6 +14,21 @@ T* shared_memory() {
   return reinterpret_cast<T*>(emulator::running->shared);
 }
 
+template <class T>
+T pin(T value) {
+  return __syncwarp(), value;
+}
+template <class T>
+T* pin_shared(T* pointer) {
+  return pin(pointer);
+}
+template <class T>
+T* pin_global(T* pointer) {
+  return pin(pointer);
+}
+template <class T>
+void keep(T&) {}
+
 inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short float_to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 
@@ -31,8 +46,8 @@ void add_to(T* place, T x) {
 }
 
 template <int Bytes>
-void copy_async(void* to, const void* from, bool live = true) {
-  emulator::copy_async(to, from, Bytes, live);
+void copy_async_prefix(void* to, const void* from, int size) {
+  emulator::copy_async(to, from, Bytes, size);
 }
 inline void commit_copies() { emulator::commit_copies(); }
 template <int Pending>
@@ -56,10 +71,6 @@ inline unsigned floats_to_bfloat16s(float low, float high) {
   return float_to_bfloat16(low) | unsigned(float_to_bfloat16(high)) << 16;
 }
 
-inline unsigned float_to_tf32(float value) {
-  return value != value ? 0x7fffe000 : (__float_as_uint(value) + 0x1000) & 0xffffe000;
-}
-
 inline void mma_half(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
   emulator::mma(emulator::Operand::half, c, a, b);
 }
@@ -71,7 +82,6 @@ inline void mma_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[
 }
 #endif
 
-#if __CUDA_ARCH__ >= 900
 inline void cluster_sync() { emulator::sync_cluster(); }
 
 template <class T>
@@ -89,6 +99,5 @@ template <int Words>
 void send(void* to, const unsigned (&word)[Words], Mailbox* mailbox, int rank) {
   emulator::send(to, word, 4 * Words, mailbox, rank);
 }
-#endif
 
 }  // namespace fastpose
