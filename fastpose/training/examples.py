@@ -73,6 +73,10 @@ class Examples:
         self.split, self.crop, self.scratch = split, crop, scratch
         self._stored: tuple[object, StoredFeatures] | None = None
 
+    def decode(self) -> tuple[int, int]:
+        """Read every frame now, so that a bad file stops a run before it begins. Gives the frames of each split."""
+        return len(self.frames), sum(len(stretch[0]) for stretch in self._validation)
+
     @cached_property
     def cropped(self) -> data.CroppedSet:
         return data.CroppedSet(self.split.training, self.crop, self.scratch)

@@ -25,17 +25,16 @@ _BANDWIDTHS = (0.1,) * 4
 
 def grow_forest(examples: Examples, recipe: Recipe, started: float, progress: bool) -> forest.Forest:
     """Under a time budget, trees stop being added when the next would not finish in it."""
-    require("sklearn", "forest")
+    examples.decode()  # once, before the threads start
     crop, rng = examples.crop, np.random.default_rng(recipe.seed)
     probes = rng.normal(0, _PROBE_REACH, (_PROBES, 2, 2)) * np.divide(crop.shape, crop.size)
     probes[::2, 0] = 0  # half of the features compare a probe with the pixel itself
     steps = torch.from_numpy(probes.round()).long()
     trees: list[dict[str, Tensor]] = []
     workers = torch.get_num_threads()
-    title = f"trees on {len(examples.frames)} frames"  # which decodes them before the threads start
     with (
         ThreadPoolExecutor(workers) as pool,
-        tqdm(desc=title, total=recipe.trees, disable=not progress) as bar,
+        tqdm(desc="trees", total=recipe.trees, disable=not progress) as bar,
     ):
         for first in range(0, recipe.trees, workers):
             begun, seeds = time.monotonic(), range(first, min(first + workers, recipe.trees))

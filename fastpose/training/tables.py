@@ -1,6 +1,7 @@
 """The thesis's tables 4.1 to 4.3, rerun on a data set."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,6 +82,8 @@ def rerun_tables(
     `options` are fields of `Recipe`. Training from scratch passes as many frames through the CNN as pretraining does.
     """
     require("sklearn", "forest")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ValueError("the tables run in one process: start them without torchrun")
     recipe = Recipe(**options)
     split = Split.of(data, recipe)
     if not len(split.test):

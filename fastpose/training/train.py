@@ -1,5 +1,6 @@
 """From a data set and a model's name to a finished run."""
 
+import sys
 import time
 from os import PathLike
 from pathlib import Path
@@ -85,6 +86,12 @@ def train(
     with torch.random.fork_rng([], device_type="cpu"):
         network = None if model == "forest" else _network(run, recipe, parent)
         with lifecycle.claimed(folder, fabric, resumed=bool(earlier)):
+            counts = examples.decode()
+            if progress and fabric.is_global_zero:
+                print(
+                    f"{folder}: {model}, {counts[0]} training and {counts[1]} validation frames",
+                    file=sys.stderr,
+                )
             stages = depth_stages.stages(network, recipe, examples) if network else []
             if network and not (parent and parent.skeleton.names == run.skeleton.names):
                 examples.start(network)
