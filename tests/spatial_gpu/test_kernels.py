@@ -209,6 +209,18 @@ def test_frozen_spectra_give_the_same_result(device, case):
                 gpu.forward(plan, maps, weight, bias, spectra[:-2])
 
 
+def test_frozen_and_compiled_layers_run_the_same_kernels(device):
+    layer = fastpose.nn.SpatialModel(3, SMALL.kernel, device=device)
+    torch.nn.init.normal_(layer.weight)
+    frozen = fastpose.freeze(layer)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for batch in (1, 4, 4):
+        maps = torch.rand(batch, 3, *SMALL.size, device=device)
+        assert torch.equal(frozen(maps), layer(maps))
+    eager, traced = (torch.autograd.grad(call(maps).sum(), layer.weight)[0] for call in (layer, compiled))
+    assert torch.equal(eager, traced)
+
+
 @every_way
 def test_the_order_of_threads_and_blocks_changes_no_bit(emulated, case):
     maps, weight, bias = sharp_inputs(2, 3, case.size, case.kernel, 1, 1e-2)

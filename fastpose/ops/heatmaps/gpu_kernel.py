@@ -1,5 +1,8 @@
 """reference.peaks as one Triton kernel, with a program per map."""
 
+# Triton reads annotations as the types of a kernel's arguments.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

@@ -58,7 +58,7 @@ def _compare(plan: Plan, like: Tensor, generator: torch.Generator) -> Iterator[t
     gradients = Gradients(*map(torch.empty_like, inputs))
     out, redone = forward(plan, *inputs)
     backward(plan, inputs[0], inputs[1], inputs[2], redone, dout.to(like.device), gradients)
-    leaves = [tensor.clone().requires_grad_() for tensor in (heatmaps, weight, bias)]
+    leaves = heatmaps.clone().requires_grad_(), weight.clone().requires_grad_(), bias.clone().requires_grad_()
     expected = reference.log_energies(plan, *leaves)
     if like.dtype == torch.float32:
         yield redone[0, 0], expected.new_zeros(())  # or the redo would hide a broken float32 kernel

@@ -1,5 +1,8 @@
 """The Triton kernel of gpu_contraction.py."""
 
+# Triton reads annotations as the types of a kernel's arguments.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

@@ -27,7 +27,7 @@ class Tuning(NamedTuple):
 
 SWEEP = (
     *(Tuning(threads=threads) for threads in (128, 256, 320, 512)),
-    *(Tuning(largest_radix=radix) for radix in (6, 8)),
+    *(Tuning(largest_radix=radix) for radix in (8, 12)),
     *(Tuning(tile_bytes=kib << 10) for kib in (32, 64)),
     *(Tuning(groups=groups) for groups in (1, 2, 7, 14)),
     *(Tuning(piece_bytes=mib << 20) for mib in (20, 40, 320)),
