@@ -1,7 +1,9 @@
 """From depth frames to poses with a trained run."""
 
+import copy
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -93,6 +95,7 @@ class DepthView:
 
     def __init__(self, run: Run, room: data.Room):
         self.room, self.crop, self.names = room, run.crop, run.skeleton.names
+        self._settled: dict[np.dtype, data.Room] = {}
         self.uncertain = bool(run.architecture.mixtures)
         self.shapes: Mapping[str, tuple[int, ...]] = {"crops": (1, *self.crop.shape)}
 
@@ -102,8 +105,15 @@ class DepthView:
             frame.shape, "(H, W)", {3: ": a step takes one frame per camera"}
         ):
             frame = frame[..., 0]
-        centre = self.crop(self.room.remove(frame)[None], self.room.camera, out["crops"])[1][0]
-        return centre if centre[2] > 0 else None
+        room = self._settled.get(frame.dtype, self.room)
+        centre = self.crop(room.remove(frame)[None], room.camera, out["crops"])[1][0]
+        if not centre[2] > 0:
+            return None
+        if room.camera.depth_unit is None and frame.dtype.kind != "f":
+            # These integers have proved to be millimetres. Later ones are spared that test, and cannot fail it.
+            room = self._settled[frame.dtype] = copy.copy(room)
+            room.camera = replace(room.camera, depth_unit=0.001)
+        return centre
 
     def poses(self, outputs: Mapping[str, np.ndarray], place: np.ndarray) -> Poses:
         joints, axes = self.crop.decode(outputs["offsets"], place, self.room.camera), self.room.camera.axes

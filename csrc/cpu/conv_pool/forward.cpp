@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/bfloat16.h"
+#include "cpu/conv_pool/tiles.h"
 #include "cpu/conv_pool/winograd.h"
 #include "cpu/threads.h"
 #include "cpu/workspace.h"
@@ -12,6 +13,7 @@ namespace fastpose::conv_pool {
 namespace {
 
 constexpr int step_tiles = 6;  // multiplied together, in registers
+constexpr int max_group_tiles = 96;
 // Vectors from one tile's products to the next's. The odd number spreads them over the cache's sets.
 constexpr int product_stride(int vectors) { return 16 * vectors + 1; }
 
@@ -54,7 +56,7 @@ struct Layout : Products {
 
   Layout(const Shape& s, bool paired) : Products(s, paired) {
     // The transformed input takes up to 384 KiB, beside a panel of filters in a 1 MiB L2 cache.
-    group_tiles = s.planar() ? 96 : std::clamp<Index>(96 * 1024 / total_depth / step_tiles * step_tiles, 24, 60);
+    group_tiles = s.planar() ? max_group_tiles : std::clamp<Index>(96 * 1024 / total_depth / step_tiles * step_tiles, 24, 60);
     // The tiles whose products are formed before any is pooled: more of them share each fetch of the filters.
     batch_tiles = s.planar() ? step_tiles : group_tiles;
     row_floats = row_buffer_size(s, row_columns(s, group_tiles));
@@ -118,17 +120,17 @@ class Worker {
         transformed_(rows_ + 4 * layout.row_floats),
         products_(reinterpret_cast<Floats*>(transformed_ + layout.transformed_floats)) {}
 
-  // Tiles [first, first + tiles) for the filters of panels [first_panel, last_panel).
-  void run(Index first, Index tiles, Index first_panel, Index last_panel) {
+  // Tiles [first, first + tiles) of `all`, for the filters of panels [first_panel, last_panel).
+  void run(const Tiles& all, Index first, Index tiles, Index first_panel, Index last_panel) {
     const Index across = s_.pooled_width(), down = s_.pooled_height();
-    for (Index done = 0, count; done < tiles; done += count) {
-      const Index row = (first + done) / across, x = (first + done) % across;
-      count = std::min(tiles - done, across - x);
-      transform_row(row / down, row % down, x, count, done);
-    }
+    Index slot = 0;
+    all.for_each_run(first, tiles, [&](Index row, Index x, Index count) {
+      transform_row(row / down, row % down, x, count, slot);
+      for (Index i = 0; i < count; ++i) pixels_[slot++] = row * across + x + i;
+    });
     for (Index panel = first_panel; panel < last_panel; ++panel) {
       const Index filter = panel * panel_filters(s_);
-      finish_panel<max_panel_vectors>(first, tiles, filter, std::min(panel_filters(s_), s_.filters - filter));
+      finish_panel<max_panel_vectors>(tiles, filter, std::min(panel_filters(s_), s_.filters - filter));
     }
   }
 
@@ -188,26 +190,26 @@ class Worker {
   }
 
   template <int Vectors>
-  void finish_panel(Index first, Index tiles, Index filter, Index filters) {
+  void finish_panel(Index tiles, Index filter, Index filters) {
     if constexpr (Vectors > 1)
-      if (filters <= (Vectors - 1) * width) return finish_panel<Vectors - 1>(first, tiles, filter, filters);
+      if (filters <= (Vectors - 1) * width) return finish_panel<Vectors - 1>(tiles, filter, filters);
     for (Index done = 0; done < tiles; done += layout_.batch_tiles) {
       const Index count = std::min(layout_.batch_tiles, tiles - done);
       multiply<kind, Vectors>(layout_, transformed_, done, count, pass_.packed + filter * layout_.total_depth,
                               products_);
-      pool(first + done, count, filter, filters, Vectors);
+      pool(pixels_ + done, count, filter, filters, Vectors);
     }
   }
 
-  __attribute__((noinline)) void pool(Index first, Index tiles, Index first_filter, Index filters, int vectors) {
+  __attribute__((noinline)) void pool(const Index* pixels, Index tiles, Index first_filter, Index filters, int vectors) {
     const Forward pass = pass_;
     const Index pixel = s_.filters;
     const std::uint32_t drop_below = std::min(pass.dropout * 0x1p32, 0x1p32 - 1);
     Floats suspect = suspect_;
     for (Index t = 0; t < tiles; ++t) {
-      const std::uint32_t key = tile_key(pass.seed, first + t);
+      const std::uint32_t key = tile_key(pass.seed, pixels[t]);
       for (int v = 0; v < vectors; ++v) {
-        const Index filter = first_filter + v * width, at = (first + t) * pixel + filter;
+        const Index filter = first_filter + v * width, at = pixels[t] * pixel + filter;
         const int count = lanes_within(filters - v * width);
         const Floats* from = products_ + t * product_stride(vectors) + v;
         Floats m[16];
@@ -236,15 +238,18 @@ class Worker {
   const Layout& layout_;
   float *rows_, *transformed_;
   Floats* products_;
+  Index pixels_[max_group_tiles];  // where in the output the group's tiles belong
   Floats suspect_{};  // zero until some output is not finite
 };
 
 template <Kind kind>
 bool run(const Shape& s, const Forward& pass, int threads) {
   const Layout layout(s, pass.paired);
-  const Index tiles = s.batch * s.pooled_height() * s.pooled_width(), steps = ceil_div(tiles, step_tiles);
+  threads = useful_threads(threads, multiplications(s), threads);
+  const Tiles needed(s, pass, threads);
+  const Index tiles = needed.count(), steps = ceil_div(tiles, step_tiles);
   const Index panels = ceil_div(s.filters, panel_filters(s));
-  threads = useful_threads(threads, multiplications(s), steps * panels);
+  threads = std::min<Index>(threads, steps * panels);
   // With few tiles, threads share out the filters too, and so each fetches only a part of them.
   const Index shares = tiles >= threads * layout.group_tiles ? 1 : std::min<Index>(threads, panels);
   const Index groups = std::min(steps, round_up(ceil_div(tiles, layout.group_tiles), ceil_div(threads, shares)));
@@ -262,11 +267,12 @@ bool run(const Shape& s, const Forward& pass, int threads) {
       for (Index task = begin; task < std::min(tasks, begin + count); ++task) {
         const Index group = task / shares, share = task % shares, first = steps * group / groups * step_tiles;
         const Index last = std::min(tiles, steps * (group + 1) / groups * step_tiles);
-        worker.run(first, last - first, panels * share / shares, panels * (share + 1) / shares);
+        worker.run(needed, first, last - first, panels * share / shares, panels * (share + 1) / shares);
       }
     }
     if (!worker.all_finite()) finite = false;
   });
+  needed.fill_background(threads);
   return finite;
 }
 

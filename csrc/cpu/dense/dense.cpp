@@ -35,7 +35,7 @@ void add_rows(const float* a, void* b, float* c, const Index* used, Index count,
       Index at[streams], next[streams];
       for (int s = 0; s < streams; ++s) {
         factor[s] = splat(k + s < count ? a[i * depth + used[k + s]] : 0.f);
-        at[s] = used[k + s] * columns, next[s] = used[k + streams + s] * columns;
+        at[s] = used[k + s] * columns, next[s] = used[k + (1 + Bfloat16) * streams + s] * columns;
       }
       const auto add = [&](Index j, int lanes) __attribute__((always_inline)) {
         Floats sum{};
@@ -82,14 +82,14 @@ void multiply(Address a, Address b, bool transposed, Address bias, Address c, In
 void multiply_nonzeros(Address a, Address b, bool bfloat16, Address bias, Address c, Index rows, Index depth,
                        Index columns, int threads) {
   const float* const left = (float*)a;
-  const Workspace list((depth + 2 * streams) * sizeof(Index));
+  const Workspace list((depth + 3 * streams) * sizeof(Index));
   Index *const used = list.as<Index>(), count = 0;
   for (Index k = 0; k < depth; ++k) {
     bool any = false;
     for (Index i = 0; i < rows; ++i) any |= left[i * depth + k] != 0;
     used[count] = k, count += any;
   }
-  std::fill_n(used + count, 2 * streams, 0);
+  std::fill_n(used + count, 3 * streams, 0);
   parallel(std::min<Index>(threads, ceil_div(columns, column_unit)), [&](int thread, int team) {
     const Index first = first_column(columns, thread, team), last = first_column(columns, thread + 1, team);
     start_from_bias((float*)bias, (float*)c, rows, columns, first, last - first);
