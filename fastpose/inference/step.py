@@ -79,15 +79,16 @@ class DepthStep(Step):
 
 
 class LookaheadStep(DepthStep):
-    """One frame at a time for a bidirectional model, which reruns its recurrent layers on the last `window` frames.
+    """One frame at a time for a bidirectional model, which reruns its recurrent layers on a window of recent frames.
 
-    Each window starts from the forward state of the one that ended just before it, as in training, so `window` runs
+    Each window starts from the forward state of the one that ended just before it, as in training, so several runs
     of windows take turns. Before its first frame, the person is taken to have stood still.
     """
 
     def __init__(self, model: DepthModel, dtype: torch.dtype, window: int, lookahead: int):
         super().__init__(model, dtype)
-        self.window, self.lookahead = max(window, lookahead + 1), lookahead
+        # Half the training window measured as accurate as a whole one.
+        self.window, self.lookahead = max(window // 2, lookahead + 1), lookahead
 
     def memory(self, inputs: Named) -> Named:
         features = self.features(inputs["crops"])

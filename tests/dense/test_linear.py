@@ -39,11 +39,11 @@ def test_matches_torch(isa, rows, inputs, outputs, bias, autocast):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize(("rows", "threshold"), [(1, 0), (1, 9), (1, -9), (4, 1), (5, 0)])
+@pytest.mark.parametrize(("rows", "threshold"), [(1, 0), (1, 9), (1, -9), (4, 1), (7, 0), (12, 2), (13, 0)])
 def test_frozen_layer_skips_only_zeros(isa, rows, threshold, autocast):
     layer = Linear(1031, 1027)
     frozen, input = fastpose.freeze(layer), (torch.randn(rows, 1031) - threshold).relu()
-    assert ("non-zero" in fastpose.explain(frozen, input)) == (rows <= 4)
+    assert ("non-zero" in fastpose.explain(frozen, input)) == (rows <= 12)
     with torch.autocast("cpu", enabled=autocast):
         ours, stock = frozen(input), F.linear(input, layer.weight, layer.bias)
     assert ours.dtype == stock.dtype

@@ -65,10 +65,10 @@ def test_the_past_matters_until_a_reset(estimator, frames):
     assert_same_poses(stream.step(frames[0]), first, 0)
 
 
-@pytest.mark.parametrize("lookahead", [0, 2, WINDOW + 1])
+@pytest.mark.parametrize("lookahead", [0, 1, WINDOW + 1])
 def test_a_bidirectional_model_answers_late(native, estimator_of, frames, with_gaps, lookahead):
     estimator = estimator_of("deep-bilstm")
-    stream, window = estimator.stream(lookahead=lookahead), max(WINDOW, lookahead + 1)
+    stream, window = estimator.stream(lookahead=lookahead), max(WINDOW // 2, lookahead + 1)
     poses = Poses.stack([stream.step(frame) for frame in frames])
     assert stream.lookahead == lookahead and not poses.scores[:lookahead].any()
 

@@ -93,8 +93,16 @@ void resample_depth(std::uintptr_t address, int height, int width, double left, 
         sums[x] += weight * (origin - depth), covers[x] += weight;
       }
     }
+    // Most of a row's cells lie to either side of the person.
+    int begin = first, end = last;
+    while (begin < end && covers[begin] == 0) ++begin;
+    while (begin < end && covers[end - 1] == 0) --end;
     const float* share = shares.data();
-    for (int column = 0; column < columns; ++column) {
+    for (int column = 0; begin < end && column < columns; ++column) {
+      if (across[column].last <= begin || across[column].first >= end) {
+        share += across[column].last - across[column].first;
+        continue;
+      }
       float sum = 0, cover = 0;
       for (int x = across[column].first; x < across[column].last; ++x, ++share)
         sum += *share * sums[x], cover += *share * covers[x];

@@ -6,7 +6,7 @@ from torch import Tensor
 from fastpose.runtime import cpu
 
 # With more rows than this, arithmetic outweighs reading the weight, and few inputs are zero in all of them.
-FEW_ROWS = 4
+FEW_ROWS = 12
 
 # A frozen layer's transposed weight by dtype, or None if it is not finite.
 Packed = dict[object, Tensor | None]
