@@ -1,11 +1,22 @@
-"""Gradients through the reference, for the backward passes that a kernel cannot serve."""
+"""What every backward pass needs: a check of its saved tensors, and the reference where no kernel can serve."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastpose.runtime.backend import has_memory, transform_refusal
+
+
+def signature(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else (tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def check_unchanged(saved: Sequence[Tensor | None], before: list[Any]) -> None:
+    """Assigning to `.data`, as `layer.double()` does, changes a saved tensor without autograd's knowledge."""
+    if signature(saved) != before:
+        raise RuntimeError("the input or a weight changed shape, dtype or device after the forward pass")
 
 
 def needs_reference(cotangents: Sequence[Tensor | None]) -> bool:

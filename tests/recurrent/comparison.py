@@ -64,7 +64,7 @@ def assert_matches_torch(layer, *inputs):
     exact = results(copy.deepcopy(stock).double(), *inputs, dtype=torch.float64)
     ours = results(layer, *inputs)
     _compare(ours, results(stock, *inputs), exact)
-    for _ in range(2):  # A repeated call may take the shortcut.
+    for _ in range(2):  # A repeated call may skip the checks.
         with torch.no_grad():
             torch.manual_seed(1)
             inferred = floats(layer(*inputs))

@@ -75,6 +75,19 @@ def test_second_derivatives(native, cell):
     assert torch.autograd.gradgradcheck(twice_with_one_weight, inputs, fast_mode=True)
 
 
+@pytest.mark.parametrize("name", ["LSTMCell", "GRUCell", "GRU"])
+def test_second_derivatives_of_a_short_call(native, name):
+    layer = getattr(fastpose.nn, name)(2, 3).double()
+
+    def two_calls(x):
+        first = layer(x)
+        return tuple(floats(layer(x, first if "Cell" in name else first[1])))
+
+    assert torch.autograd.gradgradcheck(
+        two_calls, torch.randn(2, 2).double().requires_grad_(), fast_mode=True
+    )
+
+
 def test_vmap_and_per_sample_gradients():
     layer, xs = fastpose.nn.GRU(5, 7, 2), torch.randn(3, 4, 5)
     parameters = dict(layer.named_parameters())
@@ -105,10 +118,11 @@ def test_vectorised_jacobian_and_forward_mode():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(native, reentrant):
-    layer, x = fastpose.nn.LSTM(5, 7, 2, dropout=0.5), torch.randn(4, 3, 5, requires_grad=True)
+@pytest.mark.parametrize("options", [{"num_layers": 2, "dropout": 0.5}, {}])
+def test_activation_checkpointing(native, reentrant, options):
+    layer, x = fastpose.nn.LSTM(5, 7, **options), torch.randn(4, 3, 5, requires_grad=True)
     gradients = []
-    for call in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
+    for call in (lambda f, x: checkpoint(f, x, use_reentrant=reentrant), lambda f, x: f(x)):
         torch.manual_seed(0)
         call(lambda x: layer(x)[0], x).square().sum().backward()
         gradients.append([x.grad, *(parameter.grad for parameter in layer.parameters())])

@@ -157,15 +157,6 @@ def test_explain():
         assert fastpose.explain(fastpose.nn.LSTM(5, 7), X).startswith("reference")
 
 
-def test_auto_trains_only_tiny_cells_on_torchs_ops():
-    cell = fastpose.nn.GRUCell(64, 64)
-    with fastpose.backend("auto"):
-        for batch, home in [(2, "torch"), (200, "native")]:
-            x = torch.randn(batch, 64)
-            assert fastpose.explain(cell, x).startswith(home)
-            assert ("Recurrence" in cell(x).grad_fn.name()) == (home == "native")
-
-
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()

@@ -41,7 +41,7 @@ class ForwardWorker : Worker<T> {
       add(weight(bias_ih, g * shape.hidden + first), width, bias_[0] + g * width);
       add(weight(bias_hh, g * shape.hidden + first), width, bias_[0] + cell.recurrent_slot(g) * width);
     }
-    if (!recurrent_weights_) clear(recurrent_[0], layer.band_size * recurrent_.stride);
+    if (!recurrent_weights_) clear(recurrent_[0], cell.gates * width);
     W::for_each_band([&] {
       read_initial_state();
       team_.barrier.wait(layer.split.slices);
@@ -80,10 +80,16 @@ class ForwardWorker : Worker<T> {
       W::gather_inputs(io_.x);
       return input_weights_->multiply(W::inputs.from(0), chunk.rows, projected_[0], projected_.stride);
     }
-    for (Index r = 0; r < chunk.rows; ++r)
+    for (Index r = 0; layer.split.slices > 1 && r < chunk.rows; ++r)
       for (int g = 0; g < cell.gates; ++g)
         copy(array<T>(io_.x, offset(row(r), cell.gates * shape.hidden) + g * shape.hidden), width,
              projected_[r] + g * width);
+  }
+
+  // The caller's own projection is read where it lies, unless slicing has to bring its gates together.
+  const T* projection(Index r) const {
+    if (input_weights_ || layer.split.slices > 1) return projected_[r];
+    return array<T>(io_.x, offset(row(r), cell.gates * shape.hidden));
   }
 
   // One step, whose rows start at `r` in the chunk. Returns their number.
@@ -96,7 +102,7 @@ class ForwardWorker : Worker<T> {
       T* saved = W::saved_row(io_.saved, t, i);
       if (saved) saved += first, copy(h(step, i), output_width, saved + layer.saved_h());
       cell.forward(W::cell_slice(),
-                   {projected_[r + i], recurrent_[i], bias_[0], h(step, i), output_weights_ ? unprojected_[i] : h(step + 1, i),
+                   {projection(r + i), recurrent_[recurrent_weights_ ? i : 0], bias_[0], h(step, i), output_weights_ ? unprojected_[i] : h(step + 1, i),
                     cells_[i], output_weights_ ? nullptr : y(i), saved});
       if (io_.cells) copy(cells_[i], width, array<T>(io_.cells, offset(row(r + i), shape.hidden)));
       if (saved && output_weights_) copy(unprojected_[i], width, saved + layer.saved_h() + shape.outputs);

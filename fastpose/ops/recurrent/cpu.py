@@ -81,7 +81,7 @@ def shape(scan: Scan, x: Tensor) -> tuple[Any, ...]:
     )
 
 
-def _saved_size(scan: Scan, x: Tensor, weights: Weights) -> int:
+def saved_size(scan: Scan, x: Tensor, weights: Weights) -> int:
     """Layer::saved_width in csrc/cpu/recurrent/worker.h lays these numbers out, and the kernel checks their count."""
     per_row = saved_width(scan.cell, scan.hidden, scan.outputs, weights.hr is not None)
     return scan.directions * x.shape[0] * per_row
@@ -106,7 +106,7 @@ def describe(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str:
 
 
 def saved_like(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> tuple[Tensor, ...]:
-    return (x.new_empty(_saved_size(scan, x, weights[0])),)
+    return (x.new_empty(saved_size(scan, x, weights[0])),)
 
 
 def forward(
@@ -121,8 +121,8 @@ def forward(
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Unless `train`, `weights` may hold any number of layers."""
     y = cpu.empty((x.shape[0], scan.directions * scan.outputs), x)
-    saved_size = _saved_size(scan, x, weights[0]) if train else 0
-    saved = cpu.workspace(saved_size, x.dtype) if train else None
+    size = saved_size(scan, x, weights[0]) if train else 0
+    saved = cpu.workspace(size, x.dtype) if train else None
     kernels = cpu.kernels()
     cpu.launch(
         kernels.recurrent_forward,
@@ -136,7 +136,7 @@ def forward(
             address(cells),
             *_state_addresses(scan, layer, final),
             address(saved),
-            saved_size,
+            size,
         ),
     )
     return y, () if saved is None else (saved,)

@@ -1,6 +1,6 @@
 """Chooses how a checked stack runs, and connects the kernels to autograd with one node for all its layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from fastpose.ops.recurrent import layers, onnx, reference, stock, traced
 from fastpose.ops.recurrent.scan import FrozenWeights, Kernels, Outputs, Scan, Stack
 from fastpose.runtime import backend
-from fastpose.runtime.derivatives import needs_reference, reference_gradients
+from fastpose.runtime.derivatives import check_unchanged, needs_reference, reference_gradients, signature
 
 
 class Recurrence(torch.autograd.Function):
@@ -17,7 +17,7 @@ class Recurrence(torch.autograd.Function):
     def forward(ctx: Any, kernels: Kernels, scan: Scan, stack: Stack, keep_cells: bool, *flat: Tensor) -> Any:
         outputs, saved = layers.forward(kernels, scan, stack, keep_cells, train=True)
         ctx.kernels, ctx.scan, ctx.entries, ctx.keep_cells = kernels, scan, len(stack.weights), keep_cells
-        ctx.signature = _signature(flat)
+        ctx.signature = signature(flat)
         # Saving lengths and reset makes autograd object if they are overwritten before the backward pass.
         ctx.save_for_backward(scan.lengths, scan.reset, *flat, *saved)
         ctx.set_materialize_grads(False)
@@ -28,9 +28,7 @@ class Recurrence(torch.autograd.Function):
         needed = ctx.needs_input_grad[4:]
         tensors = ctx.saved_tensors[2:]
         flat, saved = tensors[: len(needed)], tensors[len(needed) :]
-        # Assigning to `.data`, as `layer.double()` does, changes a saved tensor without autograd's knowledge.
-        if _signature(flat) != ctx.signature:
-            raise RuntimeError("the input or a weight changed shape, dtype or device after the forward pass")
+        check_unchanged(flat, ctx.signature)
         if needs_reference(cotangents):
             gradients = reference_gradients(
                 lambda *inputs: reference.run(
@@ -81,10 +79,6 @@ def with_masks(scan: Scan, stack: Stack, dropout: float) -> Stack:
 
 def _widened(group: Any) -> Any:
     return type(group)(*[None if tensor is None else tensor.float() for tensor in group])
-
-
-def _signature(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [None if tensor is None else (tensor.shape, tensor.dtype, tensor.is_cpu) for tensor in tensors]
 
 
 def _working_stack(scan: Scan, stack: Stack) -> Stack:

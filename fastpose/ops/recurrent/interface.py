@@ -78,7 +78,7 @@ def _identify(network: Network, input: Any, hx: Any, form: str) -> shortcut.Call
             return None
         h, c = hx
     return shortcut.identify(
-        (form, network.cell, network.directions, network.batch_first), input, h, c, network.weights
+        (network.directions, form, network.cell, network.batch_first), input, h, c, network.weights
     )
 
 
@@ -92,18 +92,21 @@ def run_sequence(
     return_cells: bool = False,
 ) -> Any:
     """(output, final state) and, if asked, the last layer's cells, laid out like the input."""
-    call = None
-    if lengths is None and reset is None and not (dropout or return_cells):
-        call = _identify(network, input, hx, "sequence")
-        if call and (known := shortcut.repeat(call, input, network.weights)):  # type: ignore[arg-type]
-            y, h, c = known
-            return y, h if c is None else (h, c)
+    simple = lengths is None and reset is None and not (dropout or return_cells)
+    call = _identify(network, input, hx, "sequence") if simple else None
+    if call and (known := shortcut.known.get(call.key)):
+        return _sequence_results(*shortcut.run(call, known, network.weights))
     rows = _rows(network, input, lengths, reset)
     unbatched = not isinstance(input, PackedSequence) and input.dim() == 2
     states = _initial_state(network, hx, 2 if unbatched else 3)
     scan, stack, plain = _prepare(
         network, rows, [state.unsqueeze(1) for state in states] if unbatched else states
     )
+    # The first such call takes the shortcut too, since checkpointing needs every repeat to save the same tensors.
+    if call and (unbatched or not network.batch_first or 1 in (rows.steps, rows.batch)):
+        entries = len(network.weights)
+        if known := shortcut.learn(call, scan, stack, (entries,) if unbatched else (entries, rows.batch)):
+            return _sequence_results(*shortcut.run(call, known, network.weights))
     if isinstance(input, PackedSequence):
         stack = stack._replace(initial=_reordered(stack.initial, input.sorted_indices, rows.batch))
     y, h, c, cells = function.run(scan, stack, plain, dropout, return_cells)
@@ -116,9 +119,11 @@ def run_sequence(
         results = [sequences.to_padded(tensor, input, rows, network.batch_first) for tensor in per_step]
     if unbatched:
         final = State(*[None if state is None else state.squeeze(1) for state in final])
-    if call and (not network.batch_first or 1 in (rows.steps, rows.batch)):
-        shortcut.remember(call, scan, stack, results[0], *final)
-    return results[0], final.h if c is None else (final.h, final.c), *results[1:]
+    return *_sequence_results(results[0], *final), *results[1:]
+
+
+def _sequence_results(y: Any, h: Tensor | None, c: Tensor | None) -> tuple[Any, Any]:
+    return y, h if c is None else (h, c)
 
 
 def _reordered(states: State, order: Tensor | None, batch: int) -> State:
@@ -137,28 +142,34 @@ def _single_step(input: Tensor) -> Rows:
     return Rows(x, 1, x.shape[0], None, None, None)
 
 
-def run_step(network: Network, input: Tensor, hx: Any) -> Any:
-    """One step of a cell on (batch, features) or (features,): h, or for an LSTM (h, c)."""
-    call = _identify(network, input, hx, "step")
-    if call and (known := shortcut.repeat(call, input, network.weights)):
-        _, h, c = known
-        return h if c is None else (h, c)
+def _prepare_step(network: Network, input: Tensor, hx: Any) -> tuple[Scan, Stack, bool]:
     rows = _single_step(input)
-    unbatched = input.dim() == 1
     stacked: list[Any] = []
     for state, name in zip(_states(network, hx), network.names[0], strict=False):
         if state is not None:
             require_tensor(state, name)
             if state.dim() not in (1, 2):
                 raise ValueError(f"expected {name} to be 1-D or 2-D, got {state.dim()}-D")
-        stacked.append(None if state is None else state[None, None] if unbatched else state.unsqueeze(0))
-    scan, stack, plain = _prepare(network, rows, stacked, lone=True)
-    # One step's y and cells are its h and c, in the shape that a cell returns.
-    h, _, _, c = function.run(scan, stack, plain, keep_cells=network.cell == "lstm")
-    if unbatched:
-        h, c = h.squeeze(0), None if c is None else c.squeeze(0)
-    if call:
-        shortcut.remember(call, scan, stack, h, None, c)
+        stacked.append(
+            None if state is None else state[None, None] if input.dim() == 1 else state.unsqueeze(0)
+        )
+    return _prepare(network, rows, stacked, lone=True)
+
+
+def run_step(network: Network, input: Tensor, hx: Any) -> Any:
+    """One step of a cell on (batch, features) or (features,): h, or for an LSTM (h, c)."""
+    call = _identify(network, input, hx, "step")
+    known = call and shortcut.known.get(call.key)
+    if not known:
+        scan, stack, plain = _prepare_step(network, input, hx)
+        known = call and shortcut.learn(call, scan, stack, None)
+    if call and known:
+        h, _, c = shortcut.run(call, known, network.weights)
+    else:
+        # One step's y and cells are its h and c, in the shape that a cell returns.
+        h, _, _, c = function.run(scan, stack, plain, keep_cells=network.cell == "lstm")
+        if input.dim() == 1:
+            h, c = h.squeeze(0), None if c is None else c.squeeze(0)
     return h if c is None else (h, c)
 
 

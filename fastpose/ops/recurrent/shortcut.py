@@ -1,6 +1,7 @@
-"""Repeats a short CPU inference call whose tensors look exactly like those of one that passed every check.
+"""Runs a short CPU call whose tensors look exactly like those of one that passed every check.
 
-A streamed step takes a few microseconds in the kernel, and the general path twenty around it.
+A cell or a streamed step takes a few microseconds in the kernel, and the general path twenty around it, or seventy
+in training. This path hands the caller's tensors to the kernel as they are, with no views and no planning.
 """
 
 from collections.abc import Sequence
@@ -10,32 +11,41 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastpose.ops.recurrent import cpu
-from fastpose.ops.recurrent.scan import FrozenWeights, Scan, Stack, Weights
+from fastpose.ops.recurrent import cpu, reference
+from fastpose.ops.recurrent.scan import FrozenWeights, Scan, Stack, State, Weights
 from fastpose.runtime import backend
-from fastpose.runtime.cpu import kernels, launch, refusal
+from fastpose.runtime.cpu import address, empty, kernels, launch, refusal
+from fastpose.runtime.derivatives import check_unchanged, needs_reference, reference_gradients, signature
 
 _MOST_ROWS, _MOST_KEPT = 256, 1024
 _ORDINARY = (Tensor, torch.nn.Parameter)
+_FIELDS = len(Weights._fields)
 
 
 class Call(NamedTuple):
     key: tuple[Any, ...]
-    addresses: list[int]  # of x, h and c, then of the weights unless they are frozen
+    tensors: Sequence[Any]  # as in Stack.flatten(), short of any frozen weights
+    addresses: list[int]
+    train: bool
 
 
-class _Known(NamedTuple):
-    arguments: tuple[Any, ...]
-    y: torch.Size
-    h: torch.Size | None  # None for a cell, whose h is y
-    c: torch.Size | None
+class Known(NamedTuple):
+    scan: Scan
+    shape: tuple[Any, ...]
+    splits: tuple[Any, ...]
+    backward_split: Any
+    saved_size: int
+    signature: list[Any]
+    y: tuple[int, ...]
+    h: tuple[int, ...] | None  # None for a cell, whose h is y
+    c: tuple[int, ...] | None
 
 
-_known: dict[tuple[Any, ...], _Known] = {}
+known: dict[tuple[Any, ...], Known] = {}
 
 
 def identify(settings: tuple[Any, ...], x: Any, h: Any, c: Any, weights: Sequence[Weights]) -> Call | None:
-    """None unless this is plain eager inference on contiguous CPU tensors."""
+    """None unless this is a plain eager call on contiguous CPU tensors, which trains one layer at most."""
     if (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
@@ -46,52 +56,121 @@ def identify(settings: tuple[Any, ...], x: Any, h: Any, c: Any, weights: Sequenc
         or backend.transform_refusal()
     ):
         return None
-    differentiating = torch.is_grad_enabled()
     frozen = weights.signature if type(weights) is FrozenWeights else None
+    tensors = (x, h, c) if frozen else (x, h, c, *chain(*weights))
     key: list[Any] = [settings, frozen, torch.get_num_threads()]
-    addresses = []
-    for tensor in (x, h, c) if frozen else chain((x, h, c), *weights):
-        address = 0
-        if tensor is not None:
-            if type(tensor) not in _ORDINARY or (differentiating and tensor.requires_grad):
-                return None
-            if (
-                not (tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()))
-                or tensor.is_neg()
-            ):
-                return None
-        key.append(None if tensor is None else (tensor.shape, tensor.dtype))
-        addresses.append(address)
-    return Call(tuple(key), addresses)
-
-
-def remember(call: Call, scan: Scan, stack: Stack, y: Tensor, h: Tensor | None, c: Tensor | None) -> None:
-    """Note that the call was valid and gave these results."""
-    if refusal() or scan.dtype not in (torch.float32, torch.float64) or stack.x.shape[0] > _MOST_ROWS:
-        return
-    if len(_known) >= _MOST_KEPT:
-        _known.clear()
-    arguments = cpu.shape(scan, stack.x), *cpu.splits(scan, stack.x, stack.weights[0])
-    _known[call.key] = _Known(
-        arguments, y.shape, None if h is None else h.shape, None if c is None else c.shape
+    addresses, train = [], False
+    for tensor in tensors:
+        if tensor is None:
+            key.append(None)
+            addresses.append(0)
+            continue
+        if type(tensor) not in _ORDINARY or not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
+            return None
+        if not (start := tensor.data_ptr()):
+            return None
+        train = train or tensor.requires_grad
+        key.append((tensor.shape, tensor.dtype))
+        addresses.append(start)
+    train = train and torch.is_grad_enabled()
+    directions = settings[0]
+    return (
+        None
+        if train and (frozen or len(weights) > directions)
+        else Call(tuple(key), tensors, addresses, train)
     )
 
 
-def repeat(call: Call, x: Tensor, weights: Sequence[Weights]) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """y and the final h and c, or None if no such call is remembered."""
-    key, addresses = call
-    known = _known.get(key)
-    if known is None:
+def learn(call: Call, scan: Scan, stack: Stack, states: tuple[int, ...] | None) -> Known | None:
+    """Note that the call is valid. `states` is the final states' shape less its last axis, or None for a cell."""
+    if refusal() or scan.dtype not in (torch.float32, torch.float64) or stack.x.shape[0] > _MOST_ROWS:
         return None
-    arguments, y_size, h_size, c_size = known
-    y = x.new_empty(*y_size)
-    h = y if h_size is None else x.new_empty(*h_size)
-    c = None if c_size is None else x.new_empty(*c_size)
-    module = kernels()
+    if len(known) >= _MOST_KEPT:
+        known.clear()
+    x, first, leading = stack.x, stack.weights[0], call.tensors[0].shape[:-1]
+    known[call.key] = learned = Known(
+        scan,
+        cpu.shape(scan, x),
+        cpu.splits(scan, x, first),
+        cpu.splits(scan, x, first, backward=True)[0],
+        cpu.saved_size(scan, x, first),
+        signature(call.tensors),
+        (*leading, scan.directions * scan.outputs),
+        None if states is None else (*states, scan.outputs),
+        (*(leading if states is None else states), scan.hidden) if scan.cell == "lstm" else None,
+    )
+    return learned
+
+
+def _by_direction(addresses: list[int]) -> list[list[int]]:
+    return [addresses[start : start + _FIELDS] for start in range(3, len(addresses), _FIELDS)]
+
+
+def _forward(call: Call, plan: Known, weights: Any, saved: Tensor | None) -> tuple[Any, ...]:
+    x, module = call.tensors[0], kernels()
+    y = x.new_empty(*plan.y)
+    h = None if plan.h is None else x.new_empty(*plan.h)
+    c = None if plan.c is None else x.new_empty(*plan.c)
     if type(weights) is FrozenWeights:
         rows, packed = cpu.addresses_and_packing(module, weights)
     else:
-        rows, packed = [addresses[start : start + 6] for start in range(3, len(addresses), 6)], None
-    io = *addresses[:3], y.data_ptr(), 0, h.data_ptr(), 0 if c is None else c.data_ptr(), 0, 0
-    launch(module.recurrent_forward, *arguments, rows, packed, io)
+        rows, packed = _by_direction(call.addresses), None
+    start = y.data_ptr()
+    io = *call.addresses[:3], start, 0, address(h) or start, address(c), address(saved), plan.saved_size
+    launch(module.recurrent_forward, plan.shape, *plan.splits, rows, packed, io)
     return y, h, c
+
+
+def _by_reference(plan: Known, x: Tensor, *rest: Any) -> list[Tensor | None]:
+    scan = plan.scan
+    _, initial, weights, _ = Stack.unflatten([x, *rest], scan.directions)
+    initial = State._make(None if s is None else s.reshape(scan.directions, scan.batch, -1) for s in initial)
+    results = reference.run(scan, Stack(x.reshape(-1, x.shape[-1]), initial, weights), False)[:3]
+    sizes = plan.y, plan.h, plan.c
+    return [
+        None if y is None or size is None else y.view(size) for y, size in zip(results, sizes, strict=True)
+    ]
+
+
+class ShortRecurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, plan: Known, *tensors: Tensor) -> Any:
+        saved = empty((plan.saved_size,), tensors[0])
+        ctx.plan = plan
+        ctx.save_for_backward(*tensors, saved)
+        ctx.set_materialize_grads(False)
+        return _forward(call, plan, None, saved)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan, needed = ctx.plan, ctx.needs_input_grad[2:]
+        *tensors, saved = ctx.saved_tensors
+        check_unchanged(tensors, plan.signature)
+        if needs_reference(cotangents):
+            return (
+                None,
+                None,
+                *reference_gradients(lambda *x: _by_reference(plan, *x), tensors, needed, cotangents),
+            )
+        # The kernel fills the gradients of all weights or of none.
+        wanted = *needed[:3], *[any(needed[3:])] * (len(needed) - 3)
+        gradients = [
+            empty(x.shape, x) if x is not None and want else None
+            for x, want in zip(tensors, wanted, strict=True)
+        ]
+        dense = [None if x is None else x.contiguous() for x in (saved, *cotangents, *tensors)]
+        kept, dy, dh, dc, *inputs = map(address, dense)
+        outputs = list(map(address, gradients))
+        io = inputs[0], kept, plan.saved_size, dy, 0, dh, dc, *outputs[:3]
+        dweights = _by_direction(outputs) if wanted[3] else []
+        kernels().recurrent_backward(plan.shape, plan.backward_split, _by_direction(inputs), dweights, io)
+        return None, None, *gradients
+
+
+def run(call: Call, plan: Known, weights: Sequence[Weights]) -> tuple[Any, ...]:
+    """y, the final h unless it is y, and the final c if there is one."""
+    return (
+        ShortRecurrence.apply(call, plan, *call.tensors)
+        if call.train
+        else _forward(call, plan, weights, None)
+    )
