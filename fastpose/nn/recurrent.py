@@ -71,6 +71,12 @@ class _Recurrent(ScanLayer, nn.RNNBase):
         self.dropout = 0.0
         self._init_flat_weights()
 
+    def flatten_parameters(self) -> None:
+        """As in torch, but a frozen layer's weights move only once: a CUDA graph must not record the move."""
+        weights = [weight for weight in self._flat_weights if weight is not None]
+        if self._kept is None or len({weight.untyped_storage().data_ptr() for weight in weights}) > 1:
+            super().flatten_parameters()
+
     def forward(
         self,
         input: Sequences,

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastpose.runtime.cuda import torch_libraries
+
 _DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 14}
 # Pedantic, because torch's handle would otherwise apply the flag of torch.mm.
 _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 69, 70, 77
@@ -20,8 +22,7 @@ _FLOATS, _DOUBLES = (ctypes.c_float * 2)(0, 1), (ctypes.c_double * 2)(0, 1)
 
 @cache
 def _gemm_ex() -> Callable[..., int]:
-    # Looking the symbol up through torch finds the very library that its handles belong to.
-    function = ctypes.CDLL(torch._C.__file__).cublasGemmEx
+    function = torch_libraries().cublasGemmEx
     pointer, number = ctypes.c_void_p, ctypes.c_int
     matrix: list[Any] = [pointer, number, number]
     function.argtypes = [pointer, *[number] * 5, pointer, *matrix, *matrix, pointer, *matrix, number, number]

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,12 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+@cache
+def torch_libraries() -> ctypes.CDLL:
+    """Finds a symbol in the very copy of the CUDA runtime or of cuBLAS that torch's handles belong to."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 class Limits(NamedTuple):
@@ -136,8 +142,7 @@ class Card:
         try:
             return call(*args)
         finally:
-            if outer:
-                self.driver.ctxSetCurrent(outer)
+            self.driver.ctxSetCurrent(outer)  # Even none, or this card would become the thread's "cuda".
 
 
 def _open(index: int) -> Card:
@@ -152,8 +157,7 @@ def _open(index: int) -> Card:
     outer = cupy.driver.ctxGetCurrent()
     cupy.runtime.setDevice(index)  # Binds the primary context, which is torch's too.
     context = cupy.driver.ctxGetCurrent()
-    if outer:
-        cupy.driver.ctxSetCurrent(outer)
+    cupy.driver.ctxSetCurrent(outer)
     stream = partial(torch._C._cuda_getCurrentRawStream, index)
     return Card(limits, cupy.driver, context, stream)
 

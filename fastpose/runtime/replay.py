@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fastpose.runtime import backend, cpu
+from fastpose.runtime.graph import Graph
+from fastpose.runtime.tape import Tape
 
 # A replay runs the same kernels, but some of a vendor's add in an order that varies.
 _TOLERANCE = 1e-3
@@ -63,31 +65,7 @@ def wait(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def _tape(function: Callable[[], Any], device: torch.device) -> tuple[Callable[[], bool], Any]:
-    from fastpose.runtime.tape import Tape
-
-    tape = Tape()
-    return tape.play, tape.record(function)
-
-
-def _graph(function: Callable[[], Any], device: torch.device) -> tuple[Callable[[], bool], Any]:
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    wait(device)
-    # The outer block gives the caller its stream back even after a failed capture, which the inner one does not.
-    with torch.cuda.device(device), torch.cuda.stream(side):
-        function()  # cuBLAS and cuDNN prepare each stream on first use, which a capture forbids.
-        wait(device)
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            results = function()
-
-    def play() -> bool:
-        graph.replay()
-        return True
-
-    return play, results
-
-
-RECORDERS = {"cpu": _tape, "cuda": _graph}
+RECORDERS: dict[str, Callable[[torch.device], Tape | Graph]] = {"cpu": lambda _: Tape(), "cuda": Graph}
 
 
 def _values(results: Any, buffers: Sequence[Tensor], device: torch.device) -> list[Tensor]:
@@ -123,7 +101,8 @@ def record(
             expected = _values(function(), buffers, device)  # The first call also packs weights and compiles.
             try:
                 _refill(buffers, [torch.zeros_like(buffer) for buffer in buffers], device)
-                play, results = RECORDERS[device.type](function, device)
+                recorder = RECORDERS[device.type](device)
+                play, results = recorder.play, recorder.record(function)
                 _refill(buffers, trial, device)
                 if not (play() and all(map(_agree, _values(results, buffers, device), expected))):
                     raise RuntimeError("the replay gave other results")

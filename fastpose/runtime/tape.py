@@ -43,13 +43,8 @@ def _writing_to(result: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any
     return lambda: torch._foreach_copy_(targets, _tensors(op(*args, **kwargs)))
 
 
-class Tape(TorchDispatchMode):
-    """`record` runs a function and notes its work. `play` does that work again, from and to the same memory."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps: list[Callable[[], Any]] = []
-        self.held: list[Any] = []  # Launches know their tensors by address alone.
+class ValuesUnread(TorchDispatchMode):
+    """Raises at an op that no recording could repeat, because Python would see its data."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -58,7 +53,19 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _reads_values(op, args):
             raise RuntimeError(f"what it does depends on the values of its tensors, through {op}")
-        result = op(*args, **(kwargs or {}))
+        return op(*args, **(kwargs or {}))
+
+
+class Tape(ValuesUnread):
+    """`record` runs a function and notes its work. `play` does that work again, from and to the same memory."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Callable[[], Any]] = []
+        self.held: list[Any] = []  # Launches know their tensors by address alone.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(op, types, args, kwargs)
         # Aliases, since a later op may change these tensors' shapes in place.
         args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))
         self.held.append((args, outputs))

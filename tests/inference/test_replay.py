@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch.testing import assert_close
 
 import fastpose
 from fastpose.nn.replay import MOST_RECORDINGS, RECORD_AT
-from fastpose.runtime import cpu, replay
+from fastpose.runtime import cpu, graph, replay
 from fastpose.runtime.tape import Tape
 from tests.inference.conftest import REPLAYED
 
@@ -35,12 +37,14 @@ def stand_in_capture(graph, stream, capture_error_mode):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def card(request, monkeypatch):
     """A device whose frozen layers replay graphs, with a count of the replays."""
+    monkeypatch.setattr(graph, "_idle", defaultdict(list))
     if request.param == "cpu":
         monkeypatch.setattr("fastpose.nn.freeze._LAYER_DEVICES", ("cpu",))
         monkeypatch.setitem(replay.RECORDERS, "cpu", replay.RECORDERS["cuda"])
         monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
         monkeypatch.setattr(torch.cuda, "graph", stand_in_capture)
-        for name in ("Stream", "stream", "device"):
+        monkeypatch.setattr(graph, "_new_stream", object)
+        for name in ("stream", "device"):
             monkeypatch.setattr(torch.cuda, name, nullcontext)
     else:
         monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
@@ -128,6 +132,42 @@ def test_the_number_of_graphs_is_bounded(card):
     assert [replays_in(card, frozen, x) for x in inputs] == [1] * MOST_RECORDINGS + [0, 0]
 
 
+def test_no_two_living_graphs_share_a_stream(card, monkeypatch):
+    """They would share a cuBLAS workspace, and lose it with whichever goes first."""
+    streams, capture = [], torch.cuda.graph
+
+    def noted(graph, stream, **options):
+        streams.append(stream)
+        return capture(graph, stream=stream, **options)
+
+    monkeypatch.setattr(torch.cuda, "graph", noted)
+    layer, x = nn.Linear(300, 9).to(card.device), torch.randn(8, 300, device=card.device)
+    models = [fastpose.freeze(layer, replay="model") for _ in range(40)]  # more than torch's pool holds
+    assert all(replays_in(card, model, x) == 1 for model in models)
+    assert len(set(streams)) == len(models)
+    del models[0]
+    assert replays_in(card, fastpose.freeze(layer, replay="model"), x) == 1
+    assert streams[-1] is streams[0]
+    assert_near([model(x) for model in models], [layer(x)] * len(models))
+
+
+def test_a_model_that_reads_values_is_never_captured(card, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "graph", mock.Mock(side_effect=AssertionError("captured")))
+    frozen = fastpose.freeze(Function(lambda x: x * x.sum().item()), replay="model")
+    with pytest.warns(RuntimeWarning, match="depends on the values"):
+        assert replays_in(card, frozen, torch.randn(5, device=card.device)) == 0
+
+
+def test_only_scattered_frozen_weights_are_flattened():
+    live, scattered, flat = fastpose.nn.GRU(2, 3), *(fastpose.freeze(nn.GRU(2, 3)) for _ in range(2))
+    for layer in live, flat:
+        nn.utils.vector_to_parameters(torch.zeros(63), layer._flat_weights)
+    with mock.patch.object(nn.RNNBase, "flatten_parameters", autospec=True) as flatten:
+        for layer in live, scattered, flat:
+            layer.flatten_parameters()
+    assert flatten.call_args_list == [mock.call(live), mock.call(scattered)]
+
+
 def test_bad_arguments_still_raise(card):
     frozen = fastpose.freeze(nn.GRU(5, 7).to(card.device))
     for _ in range(RECORD_AT + 2):
@@ -143,6 +183,7 @@ class Reader(nn.Module):
         self.stage, self.lstm, self.head = fastpose.nn.ConvReluPool(1, 4, 3), nn.LSTM(16, 7), nn.Linear(7, 2)
 
     def forward(self, images, state=None, *, gain=1.0):
+        self.lstm.flatten_parameters()
         y, state = self.lstm(self.stage(images).flatten(1)[None], state)
         return {"answer": gain * self.head(y).softmax(-1), "state": state}
 
