@@ -107,7 +107,10 @@ class Session:
     def _test(self, deadline: float) -> None:
         junit, workers = self.scratch / "tests.xml", min(8, (os.cpu_count() or 1) // 2)
         options = ["-m", "gpu", "--continue-on-collection-errors", "--tb=short", f"--junitxml={junit}"]
-        options += [f"-n{workers}"] if workers > 1 and find_spec("xdist") else []
+        if workers > 1 and find_spec("xdist"):
+            # A kernel that hangs then fails its own test, and a fresh worker takes the rest.
+            options += [f"-n{workers}", "-o", "faulthandler_timeout=90"]
+            options += ["-o", "faulthandler_exit_on_timeout=true"]
         result = self.start("tests", *PYTEST, self.args.tests, *options, OMP_NUM_THREADS="2").finish(deadline)
         if junit.exists():
             result |= _test_outcomes(junit)

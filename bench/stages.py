@@ -38,7 +38,8 @@ class Stage:
             outcome = f"failed with status {status}" if status else "passed"
         except subprocess.TimeoutExpired:
             outcome = "ran out of time"
-            self.process.send_signal(signal.SIGINT)
+            # Its children too, or pytest would wait out the grace for its workers.
+            os.killpg(self.process.pid, signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(max(0, deadline + GRACE - monotonic()))
         self.kill()

@@ -92,6 +92,18 @@ def test_gpu_script_rehearsal_goes_on_past_failures(tmp_path):
     assert "| racecheck | failed with status 86 |" in page
 
 
+def test_a_stages_children_hear_the_interrupt(tmp_path):
+    os.mkfifo(ready := tmp_path / "ready")
+    child = f"""import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+open({str(ready)!r}, "w").close()
+print("heard" if signal.sigtimedwait([signal.SIGINT], 60) else "")"""
+    stage = Stage(["sh", "-c", 'trap : INT; "$0" -c "$1"; :', sys.executable, child], tmp_path / "log")
+    ready.read_text()
+    stage.finish(monotonic())
+    assert "heard" in (tmp_path / "log").read_text()
+
+
 def test_a_stage_that_hangs_is_ended(tmp_path):
     stage = Stage(["sleep", "600"], tmp_path / "log")
     assert stage.finish(monotonic())["outcome"] == "ran out of time" and stage.process.poll() is not None
