@@ -184,7 +184,7 @@ class Program:
         if state_dtype is not scan.dtype:
             written = State._make(None if state is None else state.float() for state in dinitial)
         arguments = (
-            *self._arguments(scan, layer, weights, saved[0], written, state_dtype),
+            *self._arguments(scan, layer, weights, _in_words(saved[0]), written, state_dtype),
             *dfinal,
             *map(_in_words, (dy, dcells)),
             dprojected,

@@ -36,7 +36,7 @@ def run(scan: Scan, stack: Stack, dropout: float) -> Outputs:
         y, *final = op(x.view(scan.steps, scan.batch, -1), *arguments, False)
         y = y.flatten(0, 1)
     else:
-        y, *final = op(x, scan.offsets.cpu().diff(append=torch.tensor([len(x)])), *arguments)
+        y, *final = op(x, scan.offsets.cpu().diff(append=torch.tensor([len(x)], device="cpu")), *arguments)
     return Outputs(
         y.to(scan.dtype), final[0].to(scan.dtype), final[1].to(scan.dtype) if is_lstm else None, None
     )
