@@ -173,13 +173,6 @@ FASTPOSE_MATH void cluster_sync() {
   asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
 }
 
-// The same place in the shared memory of block `rank` (blockIdx.x % cluster), for plain loads and stores.
-template <class T>
-FASTPOSE_MATH T* in_block(T* pointer, int rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
-  return pointer;
-}
-
 // A mailbox counts the bytes that send() delivers to its block. Unlike cluster_sync(), waiting on it does not
 // wait for the stores to global memory that are under way.
 struct alignas(8) Mailbox {
@@ -208,24 +201,15 @@ FASTPOSE_MATH void wait_for_round(Mailbox* mailbox, int round) {
       : "memory");
 }
 
-// Stores 1, 2 or 4 aligned words at the place `to` of block `rank`, and counts them in that block's mailbox.
-template <int Words>
-FASTPOSE_MATH void send(void* to, const unsigned (&word)[Words], Mailbox* mailbox, int rank) {
+// Stores 16 aligned bytes at the place `to` of block `rank` (blockIdx.x % cluster), and counts them in its mailbox.
+FASTPOSE_MATH void send(void* to, const unsigned (&word)[4], Mailbox* mailbox, int rank) {
   unsigned address, counter;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(to)), "r"(rank));
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(counter) : "r"(shared_address(mailbox)), "r"(rank));
-#define FASTPOSE_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-  if constexpr (Words == 1)
-    asm volatile(FASTPOSE_SEND ".b32 [%0], %2, [%1];" ::"r"(address), "r"(counter), "r"(word[0]) : "memory");
-  else if constexpr (Words == 2)
-    asm volatile(FASTPOSE_SEND ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(address), "r"(counter), "r"(word[0]),
-                 "r"(word[1])
-                 : "memory");
-  else
-    asm volatile(FASTPOSE_SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(address), "r"(counter), "r"(word[0]),
-                 "r"(word[1]), "r"(word[2]), "r"(word[3])
-                 : "memory");
-#undef FASTPOSE_SEND
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               :
+               : "r"(address), "r"(counter), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
+               : "memory");
 }
 
 }  // namespace fastpose

@@ -27,8 +27,6 @@ const unsigned char* exchange(const void* mine, int bytes);
 enum class Operand { half, bfloat16, tf32 };
 void mma(Operand operand, float* c, const unsigned* a, const unsigned* b);
 
-void* in_block(const void* pointer, int rank);
-
 void copy_async(void* to, const void* from, int bytes, int size);
 void commit_copies();
 void wait_for_copies(int pending);

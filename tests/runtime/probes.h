@@ -41,14 +41,14 @@ __device__ void divergent_shuffle(const ProbeArguments<Config>& args) {
 template <class Config>
 __device__ void pass_on(const ProbeArguments<Config>& args) {
   Mailbox* mailbox = shared_memory<Mailbox>();
-  float* tile = reinterpret_cast<float*>(mailbox + 1);
-  const int i = blockIdx.x * Config::threads + threadIdx.x;
-  if (threadIdx.x == 0) open_mailbox(mailbox), expect_bytes(mailbox, 4 * Config::threads);
+  float* tile = reinterpret_cast<float*>(mailbox + 2) + 4 * threadIdx.x;
+  const int i = 4 * (blockIdx.x * Config::threads + threadIdx.x);
+  if (threadIdx.x == 0) open_mailbox(mailbox), expect_bytes(mailbox, 16 * Config::threads);
   cluster_sync();
-  send<1>(tile + threadIdx.x, {__float_as_uint(args.x[i])}, mailbox, (blockIdx.x + 1) % Config::cluster);
+  const auto words = __builtin_bit_cast(Pack<unsigned, 4>, load_pack<4>(args.x + i));
+  send(tile, words.value, mailbox, (blockIdx.x + 1) % Config::cluster);
   wait_for_round(mailbox, 0);
-  args.y[i] = tile[threadIdx.x];
-  cluster_sync();
+  store_pack(args.y + i, load_pack<4>(tile));
 }
 
 // y (16 x 8) = x[0:16] * x[16:24]', for rows of eight words.

@@ -43,8 +43,8 @@ def test_tensor_core_layout(device, dtype):
 def test_blocks_of_a_cluster_exchange_values(device):
     if cuda.card(device).limits.cluster < 4:
         pytest.skip("needs clusters")
-    x = torch.randn(2, 4, 64, device=device)
-    y = run(probe("pass_on", shared_bytes=264, cluster=4), x, blocks=8)
+    x = torch.randn(2, 4, 256, device=device)
+    y = run(probe("pass_on", shared_bytes=1040, cluster=4), x, blocks=8)
     assert torch.equal(y.view_as(x), x.roll(1, 1))
 
 
@@ -83,19 +83,20 @@ def test_emulator_reports_faults_and_recovers(variant, changes, message):
         assert torch.equal(run(reverse(), x), x.flip(0))
 
 
-@pytest.mark.parametrize(("before", "after"), [(7, 7), (0, 1)], ids=["on another card", "on none yet"])
-def test_a_launch_goes_to_the_cards_context_and_current_stream(before, after):
+@pytest.mark.parametrize("before", [7, 0], ids=["on another card", "on none yet"])
+def test_a_launch_goes_to_the_cards_context_and_current_stream(before):
     with emulate(guards=False) as card:
         contexts, seen = [before], []
         card.driver.ctxGetCurrent, card.driver.ctxSetCurrent = lambda: contexts[-1], contexts.append
         card.driver.launchKernel = lambda *arguments: seen.append((contexts[-1], arguments[8]))
         card.stream = iter([11, 12]).__next__
         run(reverse(), torch.randn(64)), run(reverse(), torch.randn(64))
-    assert seen == [(card.context, 11), (card.context, 12)] and contexts[-1] == after
+    assert seen == [(card.context, 11), (card.context, 12)] and contexts[-1] == before
 
 
-def test_torch_links_the_cublas_entry_point():
+def test_torch_links_the_entry_points_that_we_call():
     if torch.version.cuda is None:
         pytest.skip("needs a CUDA build of torch")
     # A null handle is refused with CUBLAS_STATUS_NOT_INITIALIZED before anything else is looked at.
     assert cublas._gemm_ex()(*[0] * 19) == 1
+    assert hasattr(cuda.torch_libraries(), "cudaStreamCreateWithFlags")

@@ -84,20 +84,14 @@ inline void mma_tf32(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[
 
 inline void cluster_sync() { emulator::sync_cluster(); }
 
-template <class T>
-T* in_block(T* pointer, int rank) {
-  return static_cast<T*>(emulator::in_block(pointer, rank));
-}
-
 struct alignas(8) Mailbox {
   unsigned long long state;
 };
 inline void open_mailbox(Mailbox* mailbox) { emulator::open_mailbox(mailbox); }
 inline void expect_bytes(Mailbox* mailbox, int bytes) { emulator::expect_bytes(mailbox, bytes); }
 inline void wait_for_round(Mailbox* mailbox, int round) { emulator::wait_for_round(mailbox, round); }
-template <int Words>
-void send(void* to, const unsigned (&word)[Words], Mailbox* mailbox, int rank) {
-  emulator::send(to, word, 4 * Words, mailbox, rank);
+inline void send(void* to, const unsigned (&word)[4], Mailbox* mailbox, int rank) {
+  emulator::send(to, word, sizeof word, mailbox, rank);
 }
 
 }  // namespace fastpose
