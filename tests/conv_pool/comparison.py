@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
+import fastpose
 from fastpose.functional import conv_relu_pool
 from tests.tolerance import assert_as_accurate
 
@@ -82,3 +84,13 @@ def assert_dropout_is_fair_and_reaches_the_gradients(tensors):
     for neighbour in (other != 0, *(kept.roll(1, axis) for axis in range(4))):
         assert abs((kept & neighbour).float().mean() - 0.75**2) < 1.5 * spread
     assert not conv_relu_pool(*tensors, dropout=1).any()
+
+
+def assert_checkpointing_repeats_the_dropout(kernel, reentrant, device="cpu"):
+    """A reentrant checkpoint runs first without autograd and then with it, which must not change the back end."""
+    layer = fastpose.nn.ConvReluPool(2, 8, kernel, dropout=0.5, device=device)
+    input = torch.randn(2, 2, 12, 12, device=device, requires_grad=True)
+    with fastpose.backend("auto"):
+        out = checkpoint(layer, input, use_reentrant=reentrant)
+        out.sum().backward()
+    assert torch.equal(layer.bias.grad, 2.0 * (out > 0).sum((0, 2, 3)))

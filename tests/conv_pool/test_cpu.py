@@ -96,7 +96,12 @@ def test_patches_of_empty_background_give_exact_zeros(isa, channels, kernel):
 
 
 @settings(max_examples=40)
-@given(cases(), st.booleans(), st.sampled_from([torch.float32, torch.bfloat16]), st.sampled_from([0, 0.003, 0.03]))
+@given(
+    cases(),
+    st.booleans(),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.sampled_from([0, 0.003, 0.03]),
+)
 def test_skipping_a_flat_background_changes_no_bit(isa, case, zero, dtype, share):
     """A first image that is not flat switches the skipping off for the batch."""
     torch.manual_seed(0)
@@ -105,7 +110,9 @@ def test_skipping_a_flat_background_changes_no_bit(isa, case, zero, dtype, share
     flat = torch.where(specks, input, 0 if zero else input[:1, :, :1, :1])
     cotangent = torch.randn(stock(input.float(), weight.float(), padding=case.padding).shape)
     skipped = results(conv_relu_pool, [flat, weight, bias], case.padding, cotangent)
-    whole = results(conv_relu_pool, [torch.cat([input, flat]), weight, bias], case.padding, cotangent.repeat(2, 1, 1, 1))
+    whole = results(
+        conv_relu_pool, [torch.cat([input, flat]), weight, bias], case.padding, cotangent.repeat(2, 1, 1, 1)
+    )
     assert torch.equal(skipped[0], whole[0][case.batch :]) and torch.equal(skipped[1], whole[1][case.batch :])
 
 

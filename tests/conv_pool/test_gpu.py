@@ -12,6 +12,7 @@ from fastpose.runtime import self_check, tuning
 from tests.conv_pool.comparison import (
     THESIS,
     Case,
+    assert_checkpointing_repeats_the_dropout,
     assert_dropout_is_fair_and_reaches_the_gradients,
     assert_matches_torch,
     results,
@@ -76,6 +77,16 @@ def test_nan_and_infinity_reach_the_output_as_in_torch(device, value):
 
 def test_dropout(device):
     assert_dropout_is_fair_and_reaches_the_gradients(Case(2, 1, (22, 22), 32, (3, 3)).tensors(device))
+
+
+def test_checkpointing_repeats_the_dropout(device):
+    assert_checkpointing_repeats_the_dropout(3, True, device)
+
+
+def test_refuses_filters_with_more_blocks_than_a_grid():
+    plan = Plan(Shape(1, 8192, 18, 18, 1, 17, 17, 0, 0), torch.float32, 0.0)
+    input, weight = (torch.empty(size, device="meta") for size in (plan.shape.input, plan.shape.weight))
+    assert "weights in each" in gpu.refusal(plan, input, weight, None)
 
 
 def test_auto_leaves_wide_layers_to_cudnn(device):

@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import fastpose
 from fastpose.functional import conv_relu_pool
 from fastpose.nn import ConvReluPool
-from tests.conv_pool.comparison import Case, results, stock
+from tests.conv_pool.comparison import Case, assert_checkpointing_repeats_the_dropout, results, stock
 
 SMALL = Case(3, 9, (11, 14), 6, (3, 2), (1, 0))
 
@@ -108,11 +107,10 @@ def test_per_sample_and_batched_gradients():
     torch.testing.assert_close(gradients(conv_relu_pool), gradients(stock))
 
 
-def test_checkpointing_repeats_the_dropout(native):
-    layer, input = ConvReluPool(2, 8, 3, dropout=0.5), torch.randn(2, 2, 12, 12)
-    out = checkpoint(layer, input, use_reentrant=False)
-    out.sum().backward()
-    assert torch.equal(layer.bias.grad, 2.0 * (out > 0).sum((0, 2, 3)))
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_checkpointing_repeats_the_dropout(reentrant, kernel):
+    assert_checkpointing_repeats_the_dropout(kernel, reentrant)
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
@@ -153,6 +151,13 @@ def test_frozen_layer_follows_its_own_weights(isa):
     frozen(input)
     frozen.load_state_dict(layer.state_dict())
     assert torch.equal(frozen(input), layer(input))
+
+
+def test_frozen_layer_never_reads_filters_packed_for_another_shape(native):
+    frozen, input = fastpose.freeze(ConvReluPool(2, 4, 3, bias=False)), torch.randn(1, 2, 9, 9)
+    frozen(input)
+    frozen.weight.data = torch.randn(4, 2, 2, 2)
+    torch.testing.assert_close(frozen(input), stock(input, frozen.weight))
 
 
 def test_calls_from_several_threads():

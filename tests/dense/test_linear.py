@@ -62,6 +62,30 @@ def test_frozen_layer_follows_its_weight_and_keeps_nan():
     assert frozen(input).isnan().sum() == 1
 
 
+def test_frozen_layer_never_reads_a_copy_of_another_shape():
+    frozen, input = fastpose.freeze(Linear(1024, 2048, bias=False)), torch.randn(1, 1024)
+    frozen(input)
+    frozen.weight.data = torch.randn(1024, 1024) / 32
+    torch.testing.assert_close(frozen(input), F.linear(input, frozen.weight), rtol=0, atol=1e-4)
+
+
+def test_a_fixed_weight_lets_the_input_change_before_the_backward_pass():
+    layer, leaf = Linear(1024, 256).requires_grad_(False), torch.randn(6, 1024, requires_grad=True)
+    input = leaf.clone()
+    out = layer(input)
+    input.zero_()
+    out.sum().backward()
+    torch.testing.assert_close(leaf.grad, layer.weight.sum(0).expand(6, -1))
+
+
+def test_a_weight_swapped_before_the_backward_pass_is_refused():
+    layer = Linear(1024, 256)
+    out = layer(torch.randn(6, 1024, requires_grad=True))
+    layer.weight.data = torch.zeros(256)
+    with pytest.raises(RuntimeError, match="changed shape"):
+        out.sum().backward()
+
+
 def test_second_derivatives_and_in_place_activation():
     layer, input = Linear(1024, 256), torch.randn(6, 1024, requires_grad=True)
 

@@ -159,6 +159,13 @@ def test_two_forward_passes_then_both_backward(native, layer, size):
     assert torch.equal(maps.grad, step(layer, layer, maps)[1])
 
 
+def test_flags_that_a_hook_has_cast_are_refused(native, layer, maps):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float):
+        out = layer(maps)
+    with pytest.raises(RuntimeError, match="dtype"):
+        out.sum().backward()
+
+
 def test_symbolic_tracing(native, layer, maps):
     assert torch.equal(torch.fx.symbolic_trace(layer)(maps), layer(maps))
 

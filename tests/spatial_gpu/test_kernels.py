@@ -209,12 +209,23 @@ def test_frozen_spectra_give_the_same_result(device, case):
                 gpu.forward(plan, maps, weight, bias, spectra[:-2])
 
 
+def test_a_frozen_layer_keeps_spectra_for_each_tuning(device, monkeypatch):
+    """Other radices put the bins in another order, in a tensor that may well have the same size."""
+    made, spectra = [], gpu.spectra
+    monkeypatch.setattr(gpu, "spectra", lambda *arguments: made.append(1) or spectra(*arguments))
+    frozen = fastpose.freeze(fastpose.nn.SpatialModel(2, SMALL.kernel, device=device), replay="never")
+    for groups in (1, 2, 1):
+        with tuning.use(Tuning(groups=groups)):
+            frozen(torch.rand(1, 2, *SMALL.size, device=device))
+    assert len(made) == 2
+
+
 def test_frozen_and_compiled_layers_run_the_same_kernels(device):
     layer = fastpose.nn.SpatialModel(3, SMALL.kernel, device=device)
     torch.nn.init.normal_(layer.weight)
     frozen = fastpose.freeze(layer)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
-    for batch in (1, 4, 4):
+    for batch in (1, 4, 4, 4, 4):  # On a card, the last two replay a graph.
         maps = torch.rand(batch, 3, *SMALL.size, device=device)
         assert torch.equal(frozen(maps), layer(maps))
     eager, traced = (torch.autograd.grad(call(maps).sum(), layer.weight)[0] for call in (layer, compiled))
@@ -248,10 +259,21 @@ def test_a_kernel_that_is_wrong_on_this_card_is_not_used(emulated, monkeypatch):
     inputs = random_inputs(1, 2, 2, SMALL.size, SMALL.kernel)
     with fastpose.backend("auto"), pytest.warns(RuntimeWarning, match="spatial-model kernel is off"):
         assert_close(results(spatial_messages, inputs), exact_results(inputs), 1e-5)
+    emulated.recording = True
+    with fastpose.backend("auto"):
+        assert_close(results(spatial_messages, inputs), exact_results(inputs), 1e-5)
 
 
-def test_explain_names_the_kernel_or_the_limit(emulated):
-    emulated.recording = True  # which puts off the self-check, and so the compiler
+def test_the_self_check_passes_when_a_compiled_call_comes_first(emulated, monkeypatch):
+    """It needs autograd, which is off inside an operator."""
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    inputs = random_inputs(1, 2, 2, DIRECT.size, DIRECT.kernel)
+    out, _ = torch.ops.fastpose.spatial_forward(*(x.requires_grad_() for x in inputs), 1.0, 1e-6)
+    torch.testing.assert_close(out, by_definition(*inputs))
+
+
+def test_explain_names_the_kernel_or_the_limit(emulated, monkeypatch):
+    monkeypatch.setattr(self_check, "refusal", lambda *_: None)  # which spares the compiler
 
     def explain(size, kernel):
         return fastpose.explain(fastpose.nn.SpatialModel(1, kernel), torch.zeros(()).expand(1, 1, *size))

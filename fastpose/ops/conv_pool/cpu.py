@@ -30,7 +30,7 @@ def refusal(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> s
 
 def disadvantage(plan: Plan, input: Tensor) -> str | None:
     shape = plan.shape
-    if shape.kernel_height * shape.kernel_width == 1 and not torch.is_grad_enabled():
+    if shape.kernel_height * shape.kernel_width == 1 and not (plan.dropout or torch.is_grad_enabled()):
         return "oneDNN is faster at 1 x 1 kernels, where Winograd's transforms save nothing"
     if prod(shape.weight) >= _MANY_WEIGHTS and prod(shape.output) < _FEW_PIXELS * shape.filters:
         return "oneDNN is faster where so few pixels must repay the transform of so many weights"
@@ -88,7 +88,7 @@ def forward(
     packed: Packed | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     packed, paired = {} if packed is None else packed, _paired(plan)
-    key = cpu.instruction_set(), paired
+    key = cpu.instruction_set(), paired, weight.shape
     filters = packed.get(key)
     if filters is None:
         filters = packed[key] = _pack(plan, weight, paired)

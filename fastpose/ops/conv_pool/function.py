@@ -7,11 +7,7 @@ from torch import Tensor
 
 from fastpose.ops.conv_pool import reference
 from fastpose.ops.conv_pool.plan import Kernels, Plan
-from fastpose.runtime.derivatives import needs_reference, reference_gradients
-
-
-def _layout(*tensors: Tensor) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
-    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+from fastpose.runtime.derivatives import check_unchanged, needs_reference, reference_gradients, signature
 
 
 class ConvReluPool(torch.autograd.Function):
@@ -22,20 +18,16 @@ class ConvReluPool(torch.autograd.Function):
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, kernels: Kernels, plan: Plan
     ) -> Tensor:
         out, winners = kernels.forward(plan, input, weight, bias, True)
-        assert winners is not None
-        ctx.kernels, ctx.plan, ctx.layout = kernels, plan, _layout(input, weight, winners)
-        ctx.save_for_backward(input, weight, bias, winners)
+        saved = input, weight, bias, winners
+        ctx.kernels, ctx.plan, ctx.signature = kernels, plan, signature(saved)
+        ctx.save_for_backward(*saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, bias, winners = ctx.saved_tensors
+        input, weight, bias, winners = saved = ctx.saved_tensors
+        check_unchanged(saved, ctx.signature)
         plan, needed = ctx.plan, ctx.needs_input_grad[:3]
-        # Assigning to `.data`, as `layer.double()` does, changes a saved tensor without autograd's knowledge.
-        if _layout(input, weight, winners) != ctx.layout:
-            raise RuntimeError(
-                "input or weight changed shape, dtype or device after conv_relu_pool's forward pass"
-            )
         if not needs_reference([dout]):
             return *ctx.kernels.backward(plan, input, weight, winners, dout, needed), None, None
 

@@ -187,11 +187,12 @@ def refusal(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> s
     if plan.dtype not in _DTYPES:
         return f"the GPU kernels take float32, float16 and bfloat16, not {plan.dtype}"
     padded = (shape.height + 2 * shape.padding_y) * (shape.width + 2 * shape.padding_x)
+    if max(padded * max(shape.batch, shape.channels), weight.numel()) > 2**30:
+        return "the GPU kernels take up to 2^30 pixels and weights"
     if (
-        max(padded * max(shape.batch, shape.channels), weight.numel()) > 2**30
-        or max(shape.weight[:2]) > 2**16
-    ):
-        return "the GPU kernels take up to 2^30 pixels and weights, and 2^16 channels"
+        max(shape.filters, prod(shape.weight[1:])) > 2**19
+    ):  # A grid's second and third axes end at 65,535 blocks.
+        return "the GPU kernels take up to 2^19 filters, and as many weights in each"
     if reason := triton.refusal(input.device):
         return reason
     likes = (input, weight) if bias is None else (input, weight, bias)
@@ -205,7 +206,7 @@ def refusal(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> s
 def disadvantage(plan: Plan, input: Tensor) -> str | None:
     if plan.shape.channels > _MOST_CHANNELS or prod(plan.shape.weight[1:]) > _MOST_TAPS:
         return "cuDNN should be faster where arithmetic outweighs the activation's traffic"
-    if needs_gradient(input):
+    if needs_gradient(input) and not plan.dropout:
         return "cuDNN should be faster at the gradient of an input with so few channels"
     return None
 

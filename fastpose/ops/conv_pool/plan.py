@@ -69,7 +69,11 @@ class Kernels(Protocol):
     def refusal(self, plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None: ...
 
     def disadvantage(self, plan: Plan, input: Tensor) -> str | None:
-        """Why "auto" should take torch's ops although the kernels could run."""
+        """Why "auto" should take torch's ops although the kernels could run.
+
+        With dropout the answer must not depend on autograd's state: torch draws another mask, and a reentrant
+        checkpoint runs the call once without autograd and once with it.
+        """
 
     def describe(self, plan: Plan) -> str: ...
 

@@ -8,7 +8,7 @@ from fastpose.runtime import cpu
 # With more rows than this, arithmetic outweighs reading the weight, and few inputs are zero in all of them.
 FEW_ROWS = 12
 
-# A frozen layer's transposed weight by dtype, or None if it is not finite.
+# A frozen layer's transposed weight by dtype and shape, or None if it is not finite.
 Packed = dict[object, Tensor | None]
 
 
@@ -36,10 +36,11 @@ def forward(
     input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, packed: Packed | None
 ) -> Tensor:
     if packed is not None and len(input) <= FEW_ROWS:
-        if dtype not in packed:
+        key = dtype, weight.shape
+        if key not in packed:
             copy = cpu.workspace(weight.numel(), dtype).view(weight.shape[::-1]).copy_(weight.t())
-            packed[dtype] = copy if copy.isfinite().all() else None
-        if (by_input := packed[dtype]) is not None:
+            packed[key] = copy if copy.isfinite().all() else None
+        if (by_input := packed[key]) is not None:
             halved = dtype == torch.bfloat16
             return _launch("dense_multiply_nonzeros", input, by_input, halved, bias, len(weight)).to(dtype)
     return multiply(input, weight.t(), bias, dtype).to(dtype)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fastpose.ops.dense import cpu
 from fastpose.runtime import backend
 from fastpose.runtime.cpu import refusal as build_refusal
-from fastpose.runtime.derivatives import needs_reference
+from fastpose.runtime.derivatives import check_unchanged, needs_reference, signature
 
 # Below these, the cost of a call through Python outweighs the gain.
 _LEAST_WEIGHTS, _LEAST_PRODUCTS, _LEAST_INPUTS = 1 << 18, 1 << 20, 32
@@ -48,19 +48,20 @@ def refusal(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
 class Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.dtype = _dtype(input)
-        ctx.save_for_backward(input, weight)
+        # Each is needed only for the other's gradient. Like torch, leave the caller free to overwrite it otherwise.
+        saved = input if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None
+        ctx.dtype, ctx.signature = _dtype(input), signature(saved)
+        ctx.save_for_backward(*saved)
         return cpu.forward(input, weight, bias, ctx.dtype, None)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
+        input, weight = saved = ctx.saved_tensors
+        check_unchanged(saved, ctx.signature)
         dout = dout.float()
 
         def product(a: Tensor, b: Tensor) -> Tensor:
-            if needs_reference([a, b]) or not b.is_cpu or a.shape[1:] != b.shape[:1]:
-                return a @ b.float()
-            return cpu.multiply(a, b, None, ctx.dtype)
+            return a @ b.float() if needs_reference([a, b]) else cpu.multiply(a, b, None, ctx.dtype)
 
         return (
             product(dout, weight) if ctx.needs_input_grad[0] else None,

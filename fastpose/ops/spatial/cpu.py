@@ -112,8 +112,11 @@ def describe(plan: Plan, heatmaps: Tensor, weight: Tensor) -> str:
     return f"CPU ({isa}) fused {first}{size}, for {plan.rows.taps} x {plan.columns.taps} taps{fallback}"
 
 
+def spectra_layout() -> str:
+    return cpu.instruction_set()
+
+
 def spectra(plan: Plan, weight: Tensor) -> Tensor:
-    """They suit only the instruction set that made them."""
     model = _model(plan, weight)
     result = cpu.empty((*weight.shape[:2], model.spectrum_bytes()), weight.new_empty(0, dtype=torch.uint8))
     model.transform_priors(_call(None, weight, None, None), address(result))

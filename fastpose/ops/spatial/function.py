@@ -13,7 +13,7 @@ from fastpose.ops.spatial import reference
 from fastpose.ops.spatial.plan import Gradients, Kernels, Plan, make_plan
 from fastpose.runtime import cpu
 from fastpose.runtime.backend import current, has_memory, transform_refusal, use_native
-from fastpose.runtime.derivatives import needs_reference, reference_gradients
+from fastpose.runtime.derivatives import check_unchanged, needs_reference, reference_gradients, signature
 
 _MODULES = {"cpu": "fastpose.ops.spatial.cpu", "cuda": "fastpose.ops.spatial.gpu"}
 _KEPT_SIZES = 8
@@ -84,19 +84,15 @@ class SpatialMessages(torch.autograd.Function):
         ctx: Any, kernels: Kernels, plan: Plan, heatmaps: Tensor, weight: Tensor, bias: Tensor
     ) -> Tensor:
         out, redone = kernels.forward(plan, heatmaps, weight, bias)
-        ctx.kernels, ctx.plan = kernels, plan
-        ctx.layout = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (heatmaps, weight, bias)]
-        ctx.save_for_backward(heatmaps, weight, bias, redone)
+        saved = heatmaps, weight, bias, redone
+        ctx.kernels, ctx.plan, ctx.signature = kernels, plan, signature(saved)
+        ctx.save_for_backward(*saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         *saved, redone = ctx.saved_tensors
-        # Assigning to `.data`, as `layer.double()` does, changes a saved tensor without autograd's knowledge.
-        if [(tensor.shape, tensor.dtype, tensor.device) for tensor in saved] != ctx.layout:
-            raise RuntimeError(
-                "heatmaps, weight or bias changed shape, dtype or device after the forward pass"
-            )
+        check_unchanged([*saved, redone], ctx.signature)
         plan, wanted = ctx.plan, ctx.needs_input_grad[2:]
         if needs_reference([dout]):
             return (
@@ -111,7 +107,7 @@ def _spectra(kernels: Kernels, plan: Plan, weight: Tensor, kept: dict[object, An
     """A frozen layer's spectra. They are never evicted, since a captured graph may point to them."""
     if kept is None:
         return None
-    key = plan, weight.is_cpu and cpu.instruction_set()
+    key = plan, kernels.spectra_layout()
     if key not in kept and len(kept) < _KEPT_SIZES:
         if weight.is_cuda and torch.cuda.is_current_stream_capturing():
             return None

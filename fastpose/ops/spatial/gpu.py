@@ -75,16 +75,20 @@ def refusal(plan: Plan, heatmaps: Tensor, weight: Tensor) -> str | None:
     found = _prepare(card, plan, heatmaps.shape[0], shape[0], shape[1], weight.dtype, current(Tuning))
     if isinstance(found, str):
         return found
-    if found.trusted or card.capturing():
+    if found.trusted:
         return None
     variant = weight.device, card.limits, found.variants, current(Tuning)
     reason = self_check.refusal("spatial-model", variant, partial(_compare, plan, weight), 2e-3)
-    found.trusted = reason is None
+    found.trusted = reason is None and not card.capturing()  # Capture puts the check off.
     return reason
 
 
 def describe(plan: Plan, heatmaps: Tensor, weight: Tensor) -> str:
     return _launcher(plan, heatmaps.shape[0], weight).describe()
+
+
+def spectra_layout() -> Tuning:
+    return current(Tuning)
 
 
 def spectra(plan: Plan, weight: Tensor) -> Tensor:

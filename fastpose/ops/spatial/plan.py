@@ -3,6 +3,7 @@
 Maps are (N, S, H, W), weights (J, S, kh, kw), biases (J, S) and log-energies (N, J, H, W).
 """
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -94,6 +95,9 @@ class Kernels(Protocol):
 
     def describe(self, plan: Plan, heatmaps: Tensor, weight: Tensor) -> str:
         """The kernel that it would run, and why."""
+
+    def spectra_layout(self) -> Hashable:
+        """What decides the order of the bins, apart from the plan. Spectra suit only the layout that made them."""
 
     def spectra(self, plan: Plan, weight: Tensor) -> Tensor:
         """The transformed priors in the back end's own layout, which a frozen layer keeps for `forward`."""
