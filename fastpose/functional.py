@@ -4,7 +4,7 @@ from fastpose.ops.conv_pool.interface import conv_relu_pool
 from fastpose.ops.heatmaps.decode import decode_heatmaps
 from fastpose.ops.heatmaps.targets import heatmap_loss, heatmap_targets, spatial_softmax
 from fastpose.ops.recurrent.functional import lstm_cell, lstm_scan
-from fastpose.ops.spatial.messages import spatial_messages
+from fastpose.ops.spatial.interface import spatial_messages
 
 __all__ = [
     "conv_relu_pool",

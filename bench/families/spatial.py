@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 import fastpose
 from bench.case import FROZEN, OURS, Case, Contender, Runner, peer
-from bench.peers import spatial
 from bench.peers.cuda_graph import captured
+from bench.peers.spatial import DirectModel
+from fastpose.evaluation.spatial_peer import PIECES, FFTModel, workload
 from fastpose.nn import SpatialModel
 
 # Above this many multiply-adds direct convolution takes seconds, so it runs only where a case asks for it.
 _DIRECT_LIMIT = 3e8
 # Large histogram priors take longer to make than to time.
-_workload = lru_cache(1)(spatial.workload)
+_workload = lru_cache(1)(workload)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +53,11 @@ class Spatial(Case):
         # torch.fft in float32 gives NaN on the precise workload, and it has no 16-bit transforms of these lengths.
         stock = replace(self, dtype="float64") if self.precise else self.widened()
         # Pieces that fit a CPU's caches are far too small for a GPU.
-        pieces = {"whole": None, "pieces-32M": 32 << 20} if self.on_gpu else spatial.PIECES
+        pieces = {"whole": None, "pieces-32M": 32 << 20} if self.on_gpu else PIECES
 
         def transforms(league: str, rival: str, cached: bool) -> Iterator[Contender]:
             for name, size in pieces.items():
-                model = partial(spatial.FFTModel, piece_bytes=size, cached=cached)
+                model = partial(FFTModel, piece_bytes=size, cached=cached)
                 yield peer(name + ", cached" * cached, partial(stock._run, model), league, rival)
 
         eager = [Contender(OURS, self.ours), *transforms("torch.fft", OURS, cached=False)]
@@ -64,7 +65,7 @@ class Spatial(Case):
         rows, columns = self._kernel_size
         work = self.joints**2 * self.batch * self.height * self.width * rows * columns
         if work <= _DIRECT_LIMIT or "conv2d" in self.contenders:
-            yield Contender("conv2d", partial(stock._run, spatial.DirectModel), "listed", "torch.fft", OURS)
+            yield Contender("conv2d", partial(stock._run, DirectModel), "listed", "torch.fft", OURS)
         if self.on_gpu:
             yield from map(captured, eager)
         if not self.training:
@@ -87,7 +88,7 @@ class Spatial(Case):
 
     def reference(self) -> Runner:
         exact = replace(self, dtype="float64") if self.precise else self
-        return exact._run(partial(spatial.FFTModel, piece_bytes=None if self.on_gpu else 8 << 20))
+        return exact._run(partial(FFTModel, piece_bytes=None if self.on_gpu else 8 << 20))
 
 
 @dataclass(frozen=True, kw_only=True)

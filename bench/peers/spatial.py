@@ -1,12 +1,10 @@
-"""The spatial model in stock torch. The torch.fft version is in the package, since the demo times it too."""
+"""The spatial model as a stock convolution. The torch.fft version is in the package, since the demo times it too."""
 
 from torch import Tensor
 from torch.nn.functional import conv2d, pad, softplus
 
-from fastpose.evaluation.spatial_peer import PIECES, FFTModel, StockModel, workload
+from fastpose.evaluation.spatial_peer import StockModel
 from fastpose.ops.spatial.plan import make_plan
-
-__all__ = ["PIECES", "DirectModel", "FFTModel", "workload"]
 
 
 class DirectModel(StockModel):

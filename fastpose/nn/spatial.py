@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fastpose.nn.frozen import Freezable
 from fastpose.ops.heatmaps.targets import labelled, spatial_softmax
 from fastpose.ops.spatial import function
-from fastpose.ops.spatial.arguments import check_constants, prepare
-from fastpose.ops.spatial.messages import pass_messages
+from fastpose.ops.spatial.checks import check_constants, prepare
+from fastpose.ops.spatial.interface import pass_messages
 from fastpose.ops.spatial.plan import make_plan
 from fastpose.ops.spatial.priors import displacement_histograms, inverse_softplus
 

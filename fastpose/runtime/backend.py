@@ -63,3 +63,15 @@ def has_memory(tensor: Tensor) -> bool:
         and torch._C._has_storage(tensor)
         and not (tensor.is_nested or tensor._is_zerotensor() or tensor.is_neg())
     )
+
+
+def refusal(*tensors: Tensor | None) -> str | None:
+    """Why no op's kernels may run on these tensors now, whatever their shapes and device."""
+    if _choice.name == "reference":
+        return "the back end is 'reference'"
+    if reason := transform_refusal():
+        return reason
+    for tensor in tensors:
+        if tensor is not None and not has_memory(tensor):
+            return "a tensor subclass needs torch's own ops"
+    return None

@@ -9,6 +9,10 @@ from torch import Tensor
 from fastpose.runtime.backend import has_memory, transform_refusal
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def signature(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [None if tensor is None else (tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
 

@@ -146,6 +146,7 @@ def test_native_back_end_refuses_transforms(native, layer, maps):
 
 def test_cotangent_of_zeros_without_memory(native, layer, maps):
     layer(maps).sgn().sum().backward()
+    torch.ops.fastpose.spatial_forward(maps, layer.weight, layer.bias, 1.0, 0.0)[0].sgn().sum().backward()
     assert not maps.grad.any()
 
 

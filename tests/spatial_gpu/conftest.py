@@ -8,7 +8,7 @@ from tests.emulator.cards import CARDS
 @pytest.fixture
 def emulated(native, monkeypatch):
     """An emulated H100 that runs the spatial model's calls on CPU tensors, its threads in shuffled order."""
-    monkeypatch.setattr(function, "_kernels_for", lambda _: gpu)
+    monkeypatch.setitem(function.KERNELS, "cpu", gpu)
     with emulate(CARDS["H100"], order=2) as card:
         yield card
 

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from fastpose.ops.conv_pool import reference
-from fastpose.ops.conv_pool.plan import Gradients, Packed, Plan, needs_gradient
+from fastpose.ops.conv_pool.plan import Gradients, Packed, Plan
 from fastpose.runtime import self_check, triton, tuning
+from fastpose.runtime.cuda import ceil_div
+from fastpose.runtime.derivatives import needs_gradient
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Up to here the unpooled activation's traffic, which the fusion removes, outweighs the arithmetic.
@@ -61,7 +63,7 @@ def _precision(plan: Plan) -> str:
 def _blocks(size: int, largest: int) -> tuple[int, int]:
     """A block's size, and how many cover `size`."""
     block = max(_SMALLEST_BLOCK, min(largest, 1 << (size - 1).bit_length()))
-    return block, -(-size // block)
+    return block, ceil_div(size, block)
 
 
 def _launch(
@@ -69,14 +71,7 @@ def _launch(
 ) -> None:
     shape, choices = plan.shape, tuning.current(Tuning)
     sizes = pixels, shape.height, shape.width, *shape.output[2:]
-    layer = (
-        shape.channels,
-        shape.filters,
-        shape.kernel_height,
-        shape.kernel_width,
-        *shape.padding,
-        _precision(plan),
-    )
+    layer = shape.channels, shape.filters, *shape.weight[2:], *shape.padding, _precision(plan)
     warps = choices.forward_warps if kernel is _kernels().forward else choices.backward_warps
     arguments = *tensors, plan.scale, *sizes, *layer, *blocks
     triton.launch(kernel, grid, tensors[0].device, *arguments, num_warps=warps, num_stages=choices.stages)
@@ -101,7 +96,7 @@ def _forward(
     pixels = out.numel() // shape.filters
     filters, filter_blocks = _blocks(shape.filters, choices.filters)
     taps, _ = _blocks(prod(shape.weight[1:]), choices.forward_taps)
-    grid = -(-pixels // choices.pixels), filter_blocks
+    grid = ceil_div(pixels, choices.pixels), filter_blocks
     _launch(_kernels().forward, grid, plan, arguments, pixels, choices.pixels, filters, taps)
     return out, winners
 
@@ -126,7 +121,7 @@ def _weight_gradient(plan: Plan, input: Tensor, winners: Tensor, dout: Tensor) -
     filters, filter_blocks = _blocks(shape.filters, choices.filters)
     taps, tap_blocks = _blocks(columns, choices.backward_taps)
     # Pixels are this product's depth, which wants a shorter block than its rows do.
-    depth, steps = max(_SMALLEST_BLOCK, choices.pixels // 2), -(-pixels // choices.pixels)
+    depth, steps = max(_SMALLEST_BLOCK, choices.pixels // 2), ceil_div(pixels, choices.pixels)
     shares = max(1, min(steps, choices.summing_programs // (filter_blocks * tap_blocks)))
     sums = input.new_empty((shares, shape.filters, columns), dtype=torch.float32)
     grid, tensors = (shares, filter_blocks, tap_blocks), (_dense(input), dout, winners, sums)
@@ -143,7 +138,10 @@ def _input_gradient(plan: Plan, input: Tensor, weight: Tensor, winners: Tensor, 
     # Here the filters are the product's depth, and the channels its columns.
     filters, _ = _blocks(shape.filters, choices.backward_taps)
     channels, channel_blocks = _blocks(shape.channels, choices.filters)
-    grid, tensors = (-(-pixels // choices.pixels), channel_blocks), (_dense(weight), dout, winners, dinput)
+    grid, tensors = (
+        (ceil_div(pixels, choices.pixels), channel_blocks),
+        (_dense(weight), dout, winners, dinput),
+    )
     _launch(_kernels().input_gradient, grid, plan, tensors, pixels, choices.pixels, filters, channels)
     return dinput
 

@@ -8,23 +8,19 @@ from torch import Tensor
 
 from fastpose.ops.conv_pool import cpu, gpu, reference, traced
 from fastpose.ops.conv_pool.function import ConvReluPool
-from fastpose.ops.conv_pool.plan import Kernels, NotFiniteError, Packed, Plan, make_plan, needs_gradient
+from fastpose.ops.conv_pool.plan import Kernels, NotFiniteError, Packed, Plan, make_plan
 from fastpose.runtime import backend
+from fastpose.runtime.derivatives import needs_gradient
 
 KERNELS: dict[str, Kernels] = {"cpu": cpu, "cuda": gpu}
 
 
 def _refusal(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    kernels, choice = KERNELS.get(input.device.type), backend.current()
-    if choice == "reference":
-        return "the back end is 'reference'"
-    if kernels is None:
-        return f"there is no kernel for {input.device.type} tensors"
-    if reason := backend.transform_refusal():
+    if reason := backend.refusal(input, weight, bias):
         return reason
-    if not all(tensor is None or backend.has_memory(tensor) for tensor in (input, weight, bias)):
-        return "a tensor subclass needs torch's own ops"
-    disadvantage = kernels.disadvantage(plan, input) if choice == "auto" else None
+    if (kernels := KERNELS.get(input.device.type)) is None:
+        return f"there is no kernel for {input.device.type} tensors"
+    disadvantage = kernels.disadvantage(plan, input) if backend.current() == "auto" else None
     return disadvantage or kernels.refusal(plan, input, weight, bias)
 
 

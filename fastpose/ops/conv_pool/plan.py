@@ -99,10 +99,6 @@ def channels_last(size: Sequence[int]) -> tuple[int, int, int, int]:
     return height * width * channels, 1, width * channels, channels
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
 def checked_padding(padding: int | Sequence[int]) -> tuple[int, int]:
     pair = tuple(padding) if isinstance(padding, (tuple, list)) else (padding, padding)
     if len(pair) != 2 or not all(hasattr(size, "__index__") and size >= 0 for size in pair):

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from fastpose.ops.conv_pool import cpu, reference
 from fastpose.ops.conv_pool.plan import NotFiniteError, Plan, channels_last, make_plan
 from fastpose.runtime import cpu as builds
+from fastpose.runtime.operators import Pass, define_passes
 
 _BUILT = builds.refusal() is None
 
@@ -56,13 +57,14 @@ def _forward(
 def _backward(
     input: Tensor,
     weight: Tensor,
+    bias: Tensor | None,
     winners: Tensor,
     dout: Tensor,
     padding: list[int],
     mixed: bool,
     needed: list[bool],
 ) -> list[Tensor]:
-    plan = _plan(input, weight, None, padding, mixed)
+    plan = _plan(input, weight, bias, padding, mixed)
     for name, tensor, dtype in (("dout", dout, plan.dtype), ("winners", winners, torch.uint8)):
         if (tensor.shape, tensor.dtype) != (plan.shape.output, dtype):
             raise ValueError(f"{name} must have the shape and dtype of the forward pass's result")
@@ -75,28 +77,7 @@ def _backward_shapes(input: Tensor, weight: Tensor, *others: Any) -> list[Tensor
     return list(compress([_like(input, input.shape, input.dtype), *floats], others[-1]))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.constants = inputs[3:]
-    ctx.save_for_backward(*inputs[:2], output[1])
-
-
-def _differentiate(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    needed = ctx.needs_input_grad[:3]
-    gradients = iter(torch.ops.fastpose.conv_pool_backward(*ctx.saved_tensors, dout, *ctx.constants, needed))
-    return *(next(gradients) if need else None for need in needed), None, None
-
-
-_library = torch.library.Library("fastpose", "FRAGMENT")
-for _name, _body, _shapes in (
-    ("conv_pool_forward", _forward, _forward_shapes),
-    ("conv_pool_backward", _backward, _backward_shapes),
-):
-    _library.define(torch.library.infer_schema(_body, mutates_args=(), op_name=_name))
-    _library.impl(_name, _body, "CPU")
-    torch.library.register_fake(f"fastpose::{_name}", _shapes, lib=_library)
-torch.library.register_autograd(
-    "fastpose::conv_pool_forward", _differentiate, setup_context=_save, lib=_library
-)
+define_passes("conv_pool", "CPU", Pass(_forward, _forward_shapes), Pass(_backward, _backward_shapes))
 
 
 def record(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

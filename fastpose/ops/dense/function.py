@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fastpose.ops.dense import cpu
 from fastpose.runtime import backend
 from fastpose.runtime.cpu import refusal as build_refusal
-from fastpose.runtime.derivatives import check_unchanged, needs_reference, signature
+from fastpose.runtime.derivatives import check_unchanged, needs_gradient, needs_reference, signature
 
 # Below these, the cost of a call through Python outweighs the gain.
 _LEAST_WEIGHTS, _LEAST_PRODUCTS, _LEAST_INPUTS = 1 << 18, 1 << 20, 32
@@ -22,10 +22,10 @@ def _dtype(input: Tensor) -> torch.dtype:
 def refusal(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     """Why torch's product runs. It is as good in most of these cases, so back end "native" does not raise."""
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    if backend.current() == "reference":
-        return "the back end is 'reference'"
-    if not all(isinstance(x, Tensor) and x.is_cpu and backend.has_memory(x) for x in tensors):
-        return "only plain CPU tensors gain from our product"
+    if not all(isinstance(x, Tensor) and x.is_cpu for x in tensors):
+        return "only CPU tensors gain from our product"
+    if reason := backend.refusal(*tensors):
+        return reason
     dtypes = {x.dtype for x in tensors}
     if not dtypes | {_dtype(input)} <= {torch.float32, torch.bfloat16}:
         return "our product takes float32 and bfloat16"
@@ -42,7 +42,7 @@ def refusal(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
         or inputs < _LEAST_INPUTS
     ):
         return "the layer is small"
-    return backend.transform_refusal() or build_refusal()
+    return build_refusal()
 
 
 class Dense(torch.autograd.Function):
@@ -92,6 +92,6 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None, packed: cpu.Packe
         return F.linear(input, weight if packed is None else _cast_once(weight, packed), bias)
     if input.dim() != 2:
         return linear(input.reshape(-1, input.shape[-1]), weight, bias, packed).view(*input.shape[:-1], -1)
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias)):
+    if needs_gradient(input, weight, bias):
         return Dense.apply(input, weight, bias)
     return cpu.forward(input, weight, bias, _dtype(input), packed)

@@ -1,22 +1,18 @@
 """Joint positions from heat maps."""
 
-from importlib import import_module
-
 import torch
 from torch import Tensor
 
-from fastpose.ops.heatmaps import reference
+from fastpose.ops.heatmaps import gpu, reference
 from fastpose.ops.heatmaps.grid import check_maps, check_positive, to_image
-from fastpose.runtime.backend import current, has_memory, transform_refusal, use_native
+from fastpose.runtime import backend
 
 
 def _peaks(maps: Tensor, log: bool) -> tuple[Tensor, Tensor]:
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if not traced and maps.is_cuda and len(maps) and current() != "reference":
-        gpu = import_module("fastpose.ops.heatmaps.gpu")
-        subclass = None if has_memory(maps) else "a tensor subclass needs torch's own ops"
-        if use_native(transform_refusal() or subclass or gpu.refusal(maps)):
-            return gpu.peaks(maps.contiguous(), log)
+    suited = not traced and maps.is_cuda and len(maps)
+    if suited and backend.use_native(backend.refusal(maps) or gpu.refusal(maps)):
+        return gpu.peaks(maps.contiguous(), log)
     return reference.peaks(maps, log)
 
 

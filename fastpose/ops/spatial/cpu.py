@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastpose.ops.spatial.plan import LEAST_BIAS, NORM_FACTOR, PEAK_FACTOR, TOLERANCE, Gradients, Plan
+from fastpose.ops.spatial.plan import LEAST_BIAS, NORM_FACTOR, PEAK_FACTOR, TOLERANCE, Gradients, Plan, Saved
 from fastpose.runtime import cpu
 from fastpose.runtime.cpu import address
 
@@ -138,15 +138,5 @@ def forward(
     return out, redone
 
 
-def backward(
-    plan: Plan,
-    heatmaps: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    redone: Tensor,
-    dout: Tensor,
-    gradients: Gradients,
-) -> None:
-    _model(plan, weight).backward(
-        _call(heatmaps, weight, bias, redone), address(dout), *map(address, gradients)
-    )
+def backward(plan: Plan, saved: Saved, dout: Tensor, gradients: Gradients) -> None:
+    _model(plan, saved.weight).backward(_call(*saved), address(dout), *map(address, gradients))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastpose.ops.spatial import gpu_direct, gpu_fft, reference
 from fastpose.ops.spatial.gpu_plan import Tuning, plan_direct, plan_transform
-from fastpose.ops.spatial.plan import Gradients, Plan
+from fastpose.ops.spatial.plan import Gradients, Plan, Saved
 from fastpose.runtime import cuda, self_check
 from fastpose.runtime.tuning import current
 
@@ -57,7 +57,7 @@ def _compare(plan: Plan, like: Tensor, generator: torch.Generator) -> Iterator[t
     inputs = [tensor.to(like.device) for tensor in (heatmaps, weight, bias)]
     gradients = Gradients(*map(torch.empty_like, inputs))
     out, redone = forward(plan, *inputs)
-    backward(plan, inputs[0], inputs[1], inputs[2], redone, dout.to(like.device), gradients)
+    backward(plan, Saved._make([*inputs, redone]), dout.to(like.device), gradients)
     leaves = heatmaps.clone().requires_grad_(), weight.clone().requires_grad_(), bias.clone().requires_grad_()
     expected = reference.log_energies(plan, *leaves)
     if like.dtype == torch.float32:
@@ -101,13 +101,5 @@ def forward(
     return _launcher(plan, heatmaps.shape[0], weight).forward(heatmaps, weight, bias, spectra)
 
 
-def backward(
-    plan: Plan,
-    heatmaps: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    redone: Tensor,
-    dout: Tensor,
-    gradients: Gradients,
-) -> None:
-    _launcher(plan, heatmaps.shape[0], weight).backward(heatmaps, weight, bias, redone, dout, gradients)
+def backward(plan: Plan, saved: Saved, dout: Tensor, gradients: Gradients) -> None:
+    _launcher(plan, dout.shape[0], saved.weight).backward(saved, dout, gradients)

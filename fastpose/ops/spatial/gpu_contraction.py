@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpose.ops.spatial.gpu_plan import Piece, Sizes, Tuning, ceil_div
+from fastpose.ops.spatial.gpu_plan import Piece, Sizes, Tuning
 from fastpose.runtime import self_check, triton
+from fastpose.runtime.cuda import ceil_div
 
 
 def in_torch(workspace: Tensor, record: int, sizes: Sizes, piece: Piece, tuning: Tuning) -> None:

@@ -5,9 +5,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastpose.ops.spatial.gpu_plan import Direct, Sizes, ceil_div, direct_variants
-from fastpose.ops.spatial.plan import LEAST_BIAS, Gradients, Plan
-from fastpose.runtime.cuda import Card, Kernel
+from fastpose.ops.spatial.gpu_plan import Direct, Sizes, direct_variants
+from fastpose.ops.spatial.plan import LEAST_BIAS, Gradients, Plan, Saved
+from fastpose.runtime.cuda import Card, Kernel, ceil_div
 
 
 class Launcher:
@@ -45,15 +45,8 @@ class Launcher:
         self.kernels[0].launch(grid, heatmaps, weight, bias, *self._numbers, out=out, redone=redone)
         return out, redone
 
-    def backward(
-        self,
-        heatmaps: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        redone: Tensor,
-        dout: Tensor,
-        gradients: Gradients,
-    ) -> None:
+    def backward(self, saved: Saved, dout: Tensor, gradients: Gradients) -> None:
+        heatmaps, weight, bias, _ = saved
         (samples, joints, sources), direct = self.sizes, self.direct
         gathered = gradients.heatmaps is not None
         patches = heatmaps.new_empty(samples * sources * direct.strips * direct.patch) if gathered else None

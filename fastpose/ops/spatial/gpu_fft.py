@@ -16,6 +16,7 @@ from fastpose.ops.spatial.plan import (
     UNIT_ROUNDOFF,
     Gradients,
     Plan,
+    Saved,
 )
 from fastpose.runtime.cuda import Card, Kernel
 from fastpose.runtime.nvrtc import Variant
@@ -42,14 +43,8 @@ class Launcher:
         exact: Transform,
         tuning: Tuning,
     ) -> None:
-        self.card, self.plan, self.sizes, self.fast, self.exact, self.tuning = (
-            card,
-            plan,
-            sizes,
-            fast,
-            exact,
-            tuning,
-        )
+        self.card, self.plan, self.sizes, self.tuning = card, plan, sizes, tuning
+        self.fast, self.exact = fast, exact
         self.constants = plan.beta, plan.eps, LEAST_BIAS
         self.out_shape = *sizes[:2], plan.rows.size, plan.columns.size
         self.variants: tuple[Variant, ...] = gpu_plan.transform_variants(plan.rows, plan.columns, fast, exact)
@@ -98,17 +93,8 @@ class Launcher:
         out = heatmaps.new_empty(self.out_shape)
         redone = heatmaps.new_empty((samples, joints), dtype=torch.uint8)
         tensors = heatmaps, weight, bias, workspace if spectra is None else spectra, out, redone, workspace
-        numbers = (
-            run.arrivals,
-            run.map_spectra,
-            run.partials,
-            samples,
-            joints,
-            sources,
-            run.groups,
-            *constants,
-            *_BOUNDS,
-        )
+        offsets = run.arrivals, run.map_spectra, run.partials
+        numbers = *offsets, samples, joints, sources, run.groups, *constants, *_BOUNDS
         if self.fast:
             kernels["messages"].launch(run.messages_grid, *tensors, run.scratch, *numbers)
         else:
@@ -123,17 +109,9 @@ class Launcher:
         if (spectra.shape, spectra.dtype, spectra.device) != ((size,), heatmaps.dtype, heatmaps.device):
             raise ValueError("spectra were made for another shape, dtype or device: freeze the layer again")
 
-    def backward(
-        self,
-        heatmaps: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        redone: Tensor,
-        dout: Tensor,
-        gradients: Gradients,
-    ) -> None:
+    def backward(self, saved: Saved, dout: Tensor, gradients: Gradients) -> None:
         kernels, constants, run, sizes = self.kernels, self.constants, self._backward, self.sizes
-        samples, joints, sources = sizes
+        (heatmaps, weight, bias, redone), (samples, joints, sources) = saved, sizes
         workspace = heatmaps.new_empty(run.elements)
         tensors = heatmaps, weight, bias, dout, *gradients, redone, workspace
         if self.fast:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fastpose.ops.spatial.plan import Axis, Plan
-from fastpose.runtime.cuda import Limits
+from fastpose.runtime.cuda import Limits, ceil_div
 from fastpose.runtime.nvrtc import Constant, Variant
 
 
@@ -49,10 +49,6 @@ _REDO_BYTES = 96 << 20  # of scratch, beyond which fewer blocks share the redo
 
 Grid = tuple[int, int, int]
 Sizes = tuple[int, int, int]  # samples, joints, sources
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _round_up(a: int, b: int) -> int:

@@ -79,6 +79,15 @@ def smooth_length(least: int, primes: tuple[int, ...] = (2, 3, 5)) -> int:
     return least if rest == 1 else smooth_length(least + 1, primes)
 
 
+class Saved(NamedTuple):
+    """All that the backward pass keeps from the forward pass."""
+
+    heatmaps: Tensor
+    weight: Tensor
+    bias: Tensor
+    redone: Tensor
+
+
 class Gradients(NamedTuple):
     """Uninitialised tensors for a back end to fill; None where no gradient is wanted."""
 
@@ -110,16 +119,7 @@ class Kernels(Protocol):
         A NaN in a sample's maps gives NaN in that sample's result, and in no other.
         """
 
-    def backward(
-        self,
-        plan: Plan,
-        heatmaps: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        redone: Tensor,
-        dout: Tensor,
-        gradients: Gradients,
-    ) -> None:
+    def backward(self, plan: Plan, saved: Saved, dout: Tensor, gradients: Gradients) -> None:
         """Recompute the messages, each at the precision that `forward` found, and fill every wanted gradient.
 
         The maps' gradient is zero where `heatmaps < eps`, and the weight's is zero outside the crop.

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastpose.ops.spatial import function, tracing
-from fastpose.ops.spatial.arguments import prepare
+from fastpose.ops.spatial import function, traced
+from fastpose.ops.spatial.checks import prepare
 
 
 def spatial_messages(
@@ -28,5 +28,5 @@ def pass_messages(
     """`kept` is where a frozen layer keeps its spectra."""
     inputs = prepare(heatmaps, weight, bias, beta, eps)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return tracing.trace(*inputs, beta, eps)
+        return traced.record(*inputs, beta, eps)
     return function.run(*inputs, beta, eps, kept)

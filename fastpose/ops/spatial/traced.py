@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fastpose.ops.spatial import function, reference
-from fastpose.ops.spatial.arguments import prepare
+from fastpose.ops.spatial.checks import prepare
 from fastpose.ops.spatial.plan import Plan, crop, make_plan
 from fastpose.runtime.backend import has_memory
+from fastpose.runtime.operators import Pass, define, define_passes
 
 
 def in_standard_ops(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float) -> Tensor:
@@ -50,7 +51,7 @@ def _backward(
     dout: Tensor,
     beta: float,
     eps: float,
-    wanted: list[bool],
+    needed: list[bool],
 ) -> list[Tensor]:
     inputs = prepare(heatmaps, weight, bias, beta, eps)
     out, flags = _forward_shapes(*inputs)
@@ -59,47 +60,24 @@ def _backward(
             raise ValueError(f"{name} must have the shape, dtype and device of the forward pass's result")
     plan = make_plan(heatmaps, weight, beta, eps)
     if kernels := function.choose(plan, *inputs):
-        return [
-            x for x in function.native_gradients(kernels, plan, inputs, redone, dout, wanted) if x is not None
-        ]
+        found = function.native_gradients(kernels, plan, [*inputs, redone], dout, needed)
+        return [x for x in found if x is not None]
     # Autograd is off inside an operator, but torch.func is not.
     gradients = torch.func.vjp(partial(reference.log_energies, plan), *inputs)[1](dout)
-    return [x.contiguous() for x in compress(gradients, wanted)]
+    return [x.contiguous() for x in compress(gradients, needed)]
 
 
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in compress(arguments, arguments[-1])]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.constants = inputs[3:]
-    ctx.save_for_backward(*inputs[:3], output[1])
-
-
-def _differentiate(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad
-    gradients = iter(
-        torch.ops.fastpose.spatial_backward(*ctx.saved_tensors, dout, *ctx.constants, wanted[:3])
-    )
-    return tuple(next(gradients) if want else None for want in wanted)
-
-
-_library = torch.library.Library("fastpose", "FRAGMENT")
-for _name, _key, _body in (
-    ("spatial_messages", "CompositeImplicitAutograd", _exported),
-    ("spatial_forward", "CompositeExplicitAutograd", _forward),
-    ("spatial_backward", "CompositeExplicitAutograd", _backward),
-):
-    _library.define(torch.library.infer_schema(_body, mutates_args=(), op_name=_name))
-    _library.impl(_name, _body, _key)
-torch.library.register_fake("fastpose::spatial_forward", _forward_shapes, lib=_library)
-torch.library.register_fake("fastpose::spatial_backward", _backward_shapes, lib=_library)
-torch.library.register_autograd(
-    "fastpose::spatial_forward", _differentiate, setup_context=_save, lib=_library
+define("spatial_messages", "CompositeImplicitAutograd", _exported)
+define_passes(
+    "spatial", "CompositeExplicitAutograd", Pass(_forward, _forward_shapes), Pass(_backward, _backward_shapes)
 )
 
 
-def trace(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float) -> Tensor:
+def record(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float) -> Tensor:
     """Record the call, on prepared tensors, in the form that the active tracer can use."""
     if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or heatmaps.shape[0] == 0:
         return in_standard_ops(heatmaps, weight, bias, beta, eps)
