@@ -1,5 +1,7 @@
 """The Triton kernels: on a card, under the interpreter, and compiled for each architecture."""
 
+from math import prod
+
 import pytest
 import torch
 
@@ -145,14 +147,17 @@ def test_each_replay_of_a_graph_drops_other_outputs(native):
         (89, torch.float32, "ieee"),
     ],
 )
-def test_the_first_layer_compiles_without_spills(cudnn, architecture, dtype, precision):
+def test_the_first_layer_compiles_once_without_spills(cudnn, architecture, dtype, precision):
     cudnn.fp32_precision = precision
-    plan = Plan(Shape(1000, 1, 120, 60, 64, 9, 9, 0, 0), dtype, 0.5)
-    input, weight, bias = (
-        torch.empty(size, device="meta") for size in (plan.shape.input, plan.shape.weight, 64)
-    )
     with compiled_for(architecture) as kernels:
-        out, winners = gpu.forward(plan, input, weight, bias, True)
-        gpu.backward(plan, input, weight, winners, out, (True, True, True))
+        # Neither another size nor a slice that starts off a 16-byte boundary compiles anything new.
+        for batch, height, offset in ((32, 120, 0), (1, 21, 1)):
+            plan = Plan(Shape(batch, 1, height, 60, 64, 9, 9, 0, 0), dtype, 0.5)
+            input, weight, bias = (
+                torch.empty(offset + prod(size))[offset:].view(size)
+                for size in (plan.shape.input, plan.shape.weight, (64,))
+            )
+            out, winners = gpu.forward(plan, input, weight, bias, True)
+            gpu.backward(plan, input, weight, winners, out, (True, True, True))
     assert len(kernels) == 3
     assert_fit(kernels, architecture)

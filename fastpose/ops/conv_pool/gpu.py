@@ -77,8 +77,13 @@ def _launch(
     triton.launch(kernel, grid, tensors[0].device, *arguments, num_warps=warps, num_stages=choices.stages)
 
 
+def _aligned(tensor: Tensor) -> Tensor:
+    """For an address off a 16-byte boundary Triton would compile another variant, which no self-check has seen."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
 def _dense(tensor: Tensor) -> Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last)
+    return _aligned(tensor.contiguous(memory_format=torch.channels_last))
 
 
 def _empty(size: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
@@ -91,7 +96,7 @@ def _forward(
     shape, choices = plan.shape, tuning.current(Tuning)
     out = _empty(shape.output, plan.dtype, input)
     winners = _empty(shape.output, torch.uint8, input) if training else None
-    bias = None if bias is None else bias.contiguous()
+    bias = None if bias is None else _aligned(bias.contiguous())
     arguments = _dense(input), _dense(weight), bias, seed, out, winners, round(plan.dropout * 2**24)
     pixels = out.numel() // shape.filters
     filters, filter_blocks = _blocks(shape.filters, choices.filters)
