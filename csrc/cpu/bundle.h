@@ -38,18 +38,19 @@ FASTPOSE_MATH V each(const F& f, const V& first, const Rest&... rest) {
   if constexpr (is_bundle<V>) {
     V result;
 #pragma GCC unroll 4
-    for (int i = 0; i < int(std::extent_v<decltype(V::part)>); ++i) result.part[i] = f(first.part[i], part_of<Scalar<V>>(rest, i)...);
+    for (int i = 0; i < int(std::extent_v<decltype(V::part)>); ++i)
+      result.part[i] = f(first.part[i], part_of<Scalar<V>>(rest, i)...);
     return result;
   } else {
     return f(first, rest...);
   }
 }
 
-#define FASTPOSE_OPERATOR(op)                                                                \
-  template <class A, class B, class = std::enable_if_t<is_bundle<A> || is_bundle<B>>>        \
-  FASTPOSE_MATH auto operator op(const A& a, const B& b) {                                   \
-    if constexpr (is_bundle<A>) return each([](auto x, auto y) { return x op y; }, a, b);    \
-    else return each([](auto y, auto x) { return x op y; }, b, a);                           \
+#define FASTPOSE_OPERATOR(op)                                                             \
+  template <class A, class B, class = std::enable_if_t<is_bundle<A> || is_bundle<B>>>     \
+  FASTPOSE_MATH auto operator op(const A& a, const B& b) {                                \
+    if constexpr (is_bundle<A>) return each([](auto x, auto y) { return x op y; }, a, b); \
+    else return each([](auto y, auto x) { return x op y; }, b, a);                        \
   }
 FASTPOSE_OPERATOR(+)
 FASTPOSE_OPERATOR(-)

@@ -95,7 +95,8 @@ struct Block {
 template <bool Pairs, class T>
 FASTPOSE_MATH Vector<T> load_terms(const T* from, Index count) {
   const Vector<T> first = load(from, std::min<Index>(count, lanes<T>));
-  if constexpr (Pairs) return pair_along(first, load(from + lanes<T>, std::clamp<Index>(count - lanes<T>, 0, lanes<T>)));
+  if constexpr (Pairs)
+    return pair_along(first, load(from + lanes<T>, std::clamp<Index>(count - lanes<T>, 0, lanes<T>)));
   return first;
 }
 
@@ -188,7 +189,8 @@ void dot_columns(const Lines<T>& b, Index depth, Index columns, Left<T> a, Index
 
 // The same for B's rows, which are scaled and added up, several to each pass over C.
 template <class T>
-void add_rows(const Lines<T>& b, Index depth, Index columns, Left<T> a, Index rows, T* c, Index c_stride, bool accumulate) {
+void add_rows(const Lines<T>& b, Index depth, Index columns, Left<T> a, Index rows, T* c, Index c_stride,
+              bool accumulate) {
   constexpr int together = 8;
   for (Index k = 0; k < depth; k += together) {
     const int terms = std::min<Index>(together, depth - k);
@@ -254,7 +256,8 @@ template <class T>
 void Right<T>::multiply(Left<T> a, Index rows, T* c, Index c_stride, bool accumulate) {
   if (rows == 0) return;
   if (storage_ == Storage::none)
-    return (source_.transposed ? dot_columns<T> : add_rows<T>)(source_, depth_, columns_, a, rows, c, c_stride, accumulate);
+    return (source_.transposed ? dot_columns<T> : add_rows<T>)(source_, depth_, columns_, a, rows, c, c_stride,
+                                                               accumulate);
   if (!pairs_) return multiply_packed<false>(a, rows, c, c_stride, accumulate);
   for (Index row = 0; row < rows; row += paired_rows)
     multiply_packed<can_pair<T>>({a.data + row * a.row_stride, a.row_stride, a.depth_stride},
@@ -268,7 +271,8 @@ void Right<T>::multiply_packed(Left<T> a, Index rows, T* c, Index c_stride, bool
   const bool whole = storage_ == Storage::whole;
   const Index across = ceil_div(columns_, block_width<T>), down = ceil_div(depth_, block_terms);
   const Index padded_columns = round_up(columns_, lanes<T>);
-  const Index tiles = ceil_div(rows, tile_rows), short_tile = tiles ? rows / tiles : 0, tall_tiles = rows - short_tile * tiles;
+  const Index tiles = ceil_div(rows, tile_rows), short_tile = tiles ? rows / tiles : 0,
+              tall_tiles = rows - short_tile * tiles;
   for (Index i = 0; i < down; ++i) {
     const Index k = (backwards_ ? down - 1 - i : i) * block_terms, count = std::min(block_terms, depth_ - k);
     const Index depth = ceil_div(count, terms);
@@ -284,7 +288,8 @@ void Right<T>::multiply_packed(Left<T> a, Index rows, T* c, Index c_stride, bool
 
       const Index block_bytes = depth * tile_vectors * vector_bytes;
       const char* next = reinterpret_cast<const char*>(b) + (!packed_ ? 0 : backwards_ ? -block_bytes : block_bytes);
-      Tile<T> tile{left, b, next, c + column, c_stride, depth, int(block.width - (vectors - 1) * lanes<T>), accumulate || i > 0};
+      Tile<T> tile{
+          left, b, next, c + column, c_stride, depth, int(block.width - (vectors - 1) * lanes<T>), accumulate || i > 0};
       for (Index t = 0; t < tiles; ++t) {
         const Index height = short_tile + (t < tall_tiles);
         tile_kernels<T, Pairs>[(height - 1) * tile_vectors + vectors - 1](tile);

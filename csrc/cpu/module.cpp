@@ -32,16 +32,20 @@ void bind_recurrent(py::module_& module) {
   static constexpr auto shape_of = from_tuple<Shape, std::string, bool, bool, I, I, I, I, I, I, I, A, A, A>;
   static constexpr auto split_of = from_tuple<Split, int, int, int>;
   py::class_<PackedWeights>(module, "PackedWeights", py::module_local()).def(py::init<>());
-  module.def("recurrent_forward", [](py::tuple shape, py::tuple first, py::tuple later, const Weights& weights, PackedWeights* packed, py::tuple io) {
-    const auto arguments = std::tuple(shape_of(shape), std::array{split_of(first), split_of(later)}, weights, packed, from_tuple<Forward, A, A, A, A, A, A, A, A, I>(io));
+  module.def("recurrent_forward", [](py::tuple shape, py::tuple first, py::tuple later, const Weights& weights,
+                                     PackedWeights* packed, py::tuple io) {
+    const auto arguments = std::tuple(shape_of(shape), std::array{split_of(first), split_of(later)}, weights, packed,
+                                      from_tuple<Forward, A, A, A, A, A, A, A, A, I>(io));
     const py::gil_scoped_release unlocked;
     std::apply(forward, arguments);
   });
-  module.def("recurrent_backward", [](py::tuple shape, py::tuple split, const Weights& weights, const Weights& dweights, py::tuple io) {
-    const auto arguments = std::tuple(shape_of(shape), split_of(split), weights, dweights, from_tuple<Backward, A, A, I, A, A, A, A, A, A, A>(io));
-    const py::gil_scoped_release unlocked;
-    std::apply(backward, arguments);
-  });
+  module.def("recurrent_backward",
+             [](py::tuple shape, py::tuple split, const Weights& weights, const Weights& dweights, py::tuple io) {
+               const auto arguments = std::tuple(shape_of(shape), split_of(split), weights, dweights,
+                                                 from_tuple<Backward, A, A, I, A, A, A, A, A, A, A>(io));
+               const py::gil_scoped_release unlocked;
+               std::apply(backward, arguments);
+             });
 }
 
 void bind_spatial(py::module_& module) {

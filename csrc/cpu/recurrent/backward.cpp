@@ -143,7 +143,8 @@ class BackwardWorker : Worker<T> {
     for (Index i = 0; shape.reset && i < count; ++i)
       if (schedule.cut_after(direction, t, entry(i))) clear(dh_[i], output_width), clear(dc_[i], width);
     if (output_weights_) {
-      for (Index i = 0; i < count; ++i) copy(dh_[i], output_width, doutputs_[r + i]), add(dy(i), output_width, doutputs_[r + i]);
+      for (Index i = 0; i < count; ++i)
+        copy(dh_[i], output_width, doutputs_[r + i]), add(dy(i), output_width, doutputs_[r + i]);
       output_weights_->multiply(doutputs_.from(r), count, dunprojected_[0], dunprojected_.stride);
     }
     for (Index i = 0; i < count; ++i) {
@@ -203,12 +204,13 @@ class BackwardWorker : Worker<T> {
     if (factors_[ih]) W::gather_inputs(io_.x);
     const auto add_product = [&](Weight which, const T* dgates, Index columns) {
       for (int g = 0; factors_[which] && g < cell.gates; ++g)
-        factors_[which]->multiply({dgates + g * width, 1, dgates_.stride}, width, gate_dweight(which, g, columns), columns,
-                                  started_);
+        factors_[which]->multiply({dgates + g * width, 1, dgates_.stride}, width, gate_dweight(which, g, columns),
+                                  columns, started_);
     };
     add_product(ih, dgates_[0], shape.inputs);
     add_product(hh, dgates_[0] + recurrent_start_, shape.outputs);
-    if (factors_[hr]) factors_[hr]->multiply({doutputs_[0], 1, doutputs_.stride}, shape.outputs, dweight(hr), width, started_);
+    if (factors_[hr])
+      factors_[hr]->multiply({doutputs_[0], 1, doutputs_.stride}, shape.outputs, dweight(hr), width, started_);
     // Summing a chunk at a time keeps the round-off of a long sequence small.
     add(sums_[0], sums_.stride, sums_[1]), clear(sums_[0], sums_.stride);
     started_ = true;
@@ -222,7 +224,8 @@ class BackwardWorker : Worker<T> {
       if (!started_ && layer.has(hh)) clear(gate_dweight(hh, g, shape.outputs), width * shape.outputs);
     }
     if (!started_ && layer.has(hr)) clear(dweight(hr), shape.outputs * width);
-    for (int p = 0; p < 3 * layer.has(ch); ++p) copy(sums_[1] + (cell.slots + p) * width, width, gate_dweight(ch, p, 1));
+    for (int p = 0; p < 3 * layer.has(ch); ++p)
+      copy(sums_[1] + (cell.slots + p) * width, width, gate_dweight(ch, p, 1));
   }
 
   Team<T>& team_;
@@ -236,7 +239,8 @@ class BackwardWorker : Worker<T> {
 };
 
 template <class T>
-bool run_backward(const Shape& shape, Split split, const Weights& weights, const Weights& dweights, const Backward& io) {
+bool run_backward(const Shape& shape, Split split, const Weights& weights, const Weights& dweights,
+                  const Backward& io) {
   const Layer<T> layer(shape, split, weights.data());
   layer.check_saved(io.saved_size);
   const Totals<T> totals(layer, dweights, io);

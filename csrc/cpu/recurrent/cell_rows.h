@@ -27,11 +27,11 @@ struct ForwardRow {
 template <class T>
 struct BackwardRow {
   const T *saved, *h_prev;
-  const T* dy;  // added to dh, or null
-  T *dh, *dc;   // become the previous step's, short of what passes through weight_hh
-  T* dinput;    // (gates, width)
+  const T* dy;    // added to dh, or null
+  T *dh, *dc;     // become the previous step's, short of what passes through weight_hh
+  T* dinput;      // (gates, width)
   T* drecurrent;  // the same array, unless the cell has more slots than gates
-  T* sums;      // (slots + 3, width): running gradients of the biases and peepholes
+  T* sums;        // (slots + 3, width): running gradients of the biases and peepholes
 };
 
 template <class T>

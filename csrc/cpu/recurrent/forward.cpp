@@ -101,9 +101,9 @@ class ForwardWorker : Worker<T> {
     for (Index i = 0; i < count; ++i) {
       T* saved = W::saved_row(io_.saved, t, i);
       if (saved) saved += first, copy(h(step, i), output_width, saved + layer.saved_h());
-      cell.forward(W::cell_slice(),
-                   {projection(r + i), recurrent_[recurrent_weights_ ? i : 0], bias_[0], h(step, i), output_weights_ ? unprojected_[i] : h(step + 1, i),
-                    cells_[i], output_weights_ ? nullptr : y(i), saved});
+      cell.forward(W::cell_slice(), {projection(r + i), recurrent_[recurrent_weights_ ? i : 0], bias_[0], h(step, i),
+                                     output_weights_ ? unprojected_[i] : h(step + 1, i), cells_[i],
+                                     output_weights_ ? nullptr : y(i), saved});
       if (io_.cells) copy(cells_[i], width, array<T>(io_.cells, offset(row(r + i), shape.hidden)));
       if (saved && output_weights_) copy(unprojected_[i], width, saved + layer.saved_h() + shape.outputs);
     }
@@ -124,7 +124,8 @@ class ForwardWorker : Worker<T> {
 };
 
 template <class T>
-bool run_layer(const Shape& shape, Split split, const Weights::value_type* weights, PackedWeights* packed, const Forward& io) {
+bool run_layer(const Shape& shape, Split split, const Weights::value_type* weights, PackedWeights* packed,
+               const Forward& io) {
   const Layer<T> layer(shape, split, weights, packed);
   if (io.saved) layer.check_saved(io.saved_size);
   Crew<Team<T>> teams;
@@ -154,7 +155,8 @@ void run_layers(Shape shape, std::array<Split, 2> splits, const Weights& weights
     if (l + 1 < layers) own.y = Address(between[l % 2].as<T>()), own.cells = 0;
     const Split split = splits[l > 0];
     const auto* first = &weights[l * shape.directions];
-    if (!run_layer<T>(shape, split, first, packed, own)) run_layer<T>(shape, {split.threads, split.groups, 1}, first, packed, own);
+    if (!run_layer<T>(shape, split, first, packed, own))
+      run_layer<T>(shape, {split.threads, split.groups, 1}, first, packed, own);
     io.x = own.y, shape.inputs = width;
     for (Address* h : {&io.h0, &io.hn}) *h += *h ? states * shape.outputs : 0;
     for (Address* c : {&io.c0, &io.cn}) *c += *c ? states * shape.hidden : 0;

@@ -29,7 +29,9 @@ class Schedule {
   }
 
   Index entry(Index rank) const { return lengths_ ? entries_[rank] : rank; }
-  Index length(Index entry) const { return lengths_ ? std::clamp<Index>(lengths_[entry], 0, shape_.steps) : shape_.steps; }
+  Index length(Index entry) const {
+    return lengths_ ? std::clamp<Index>(lengths_[entry], 0, shape_.steps) : shape_.steps;
+  }
   // Live rows are numbered by step, then rank.
   Index live_before(Index t) const { return lengths_ ? starts_[t] : t * shape_.batch; }
   Index live(Index t) const { return live_before(t + 1) - live_before(t); }
@@ -37,7 +39,9 @@ class Schedule {
   Index row(Index t, Index entry) const { return (offsets_ ? offsets_[t] : t * shape_.batch) + entry; }
 
   // Whether the direction's initial state is replaced by zeros.
-  bool starts_fresh(bool reverse, Index entry) const { return reset_ && !reverse && length(entry) > 0 && reset_[entry]; }
+  bool starts_fresh(bool reverse, Index entry) const {
+    return reset_ && !reverse && length(entry) > 0 && reset_[entry];
+  }
   // Whether the state that step t produces is replaced by zeros before the direction's next step.
   bool cut_after(bool reverse, Index t, Index entry) const {
     if (!reset_) return false;

@@ -113,7 +113,8 @@ class Worker {
         peepholes(layer.has(ch), 3 * width),
         inputs(layer.has(ih) ? layer.chunk_size : 0, shape.inputs),
         saved_width_(layer.saved_width()) {
-    for (int p = 0; p < 3 * layer.has(ch); ++p) copy(weight(ch, p * shape.hidden + first), width, peepholes[0] + p * width);
+    for (int p = 0; p < 3 * layer.has(ch); ++p)
+      copy(weight(ch, p * shape.hidden + first), width, peepholes[0] + p * width);
     rows_.reserve(layer.chunk_size);
   }
 
