@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -103,6 +103,9 @@ class Stream:
         self._recording: replay.Recording | None = None
         self._advance()  # Records now, so that the first frame is as quick as any.
         self.reset()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stream is bound to its buffers' addresses, so it cannot be copied: make another one")
 
     def _on_host(self, tensor: Tensor) -> Tensor:
         pinned = self._device.type == "cuda"

@@ -17,7 +17,7 @@ _CONSTANTS = (type(None), bool, int, float, str)
 _OPAQUE = object()
 
 
-def _outline(value: Any, tensors: list[Any]) -> Hashable:
+def _outline(value: Any, tensors: list[Any]) -> Any:
     """All of `value` but its tensors' contents. They go to `tensors`, as does anything that cannot be outlined."""
     kind = type(value)
     if kind is Tensor and backend.has_memory(value):
