@@ -10,9 +10,11 @@ import os
 import time
 from collections import deque
 
-import numpy as np
+# Both count only before the imports.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or it reports to its makers
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy's idle threads fight ONNX Runtime's for the cores
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before the import, or it reports to its makers.
+import numpy as np
 import onnxruntime
 
 DIRECTIONS = {"right": (1, 0, 0), "down": (0, 1, 0), "forward": (0, 0, 1)}
