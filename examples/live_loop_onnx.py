@@ -12,7 +12,9 @@ from collections import deque
 
 # Both count only before the imports.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or it reports to its makers
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy's idle threads fight ONNX Runtime's for the cores
+os.environ.setdefault(
+    "OPENBLAS_NUM_THREADS", "1"
+)  # or NumPy's idle threads fight ONNX Runtime's for the cores
 
 import numpy as np
 import onnxruntime

@@ -22,6 +22,7 @@ from fastpose.runtime import cpu
 Centre = tuple[float, float, float]
 NOBODY: Centre = (float("nan"),) * 3  # type: ignore[assignment]
 ROOM_AREA = 4.0  # square metres in view: a person shows under 1, and a bed with its blanket under 3
+_MIRROR = np.array([-1, 1, 1], np.float32)
 _LEAST_COVER = 0.24  # a cell needs a quarter of its area measured; less would fatten limbs and specks
 
 
@@ -101,6 +102,12 @@ class Crop:
             *self.shape,
         )
 
+    def cut_person(self, frame: np.ndarray, camera: Camera, out: np.ndarray) -> np.ndarray:
+        """`locate`, then `cut` around the centre, which it returns in float32."""
+        centre = np.array(self.locate(frame, camera), np.float32)
+        self.cut(frame, camera, centre.tolist(), out)
+        return centre
+
     def __call__(
         self, frames: np.ndarray, camera: Camera, out: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -108,8 +115,7 @@ class Crop:
         images = np.empty((len(frames), *self.shape), np.float32) if out is None else out
         centres = np.empty((len(frames), 3), np.float32)
         for at, frame in enumerate(frames):
-            centres[at] = self.locate(frame, camera)
-            self.cut(frame, camera, tuple(centres[at].tolist()), images[at])
+            centres[at] = self.cut_person(frame, camera, images[at])
         return images, centres
 
     @staticmethod
@@ -126,7 +132,7 @@ class Crop:
     def decode(offsets: np.ndarray, centres: np.ndarray, camera: Camera) -> np.ndarray:
         """The inverse of `encode`."""
         centres = centres[..., None, :]
-        joints = (offsets * np.array([-1, 1, 1], np.float32) if camera.mirrored else offsets) + centres
+        joints = (offsets * _MIRROR if camera.mirrored else offsets) + centres
         joints[..., :2] *= joints[..., 2:] / centres[..., 2:]
         return joints @ camera.basis.T
 

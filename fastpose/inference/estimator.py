@@ -1,6 +1,7 @@
 """From depth frames to poses with a trained run."""
 
 import copy
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -106,8 +107,8 @@ class DepthView:
         ):
             frame = frame[..., 0]
         room = self._settled.get(frame.dtype, self.room)
-        centre = self.crop(room.remove(frame)[None], room.camera, out["crops"])[1][0]
-        if not centre[2] > 0:
+        centre = self.crop.cut_person(room.remove(frame), room.camera, out["crops"][0])
+        if math.isnan(centre[2]):
             return None
         if room.camera.depth_unit is None and frame.dtype.kind != "f":
             # These integers have proved to be millimetres. Later ones are spared that test, and cannot fail it.
@@ -119,7 +120,9 @@ class DepthView:
         joints, axes = self.crop.decode(outputs["offsets"], place, self.room.camera), self.room.camera.axes
         if self.uncertain:
             return Poses(joints, self.names, outputs["scores"].copy(), outputs["uncertainty"].copy(), axes)
-        return Poses(joints, self.names, np.ones(joints.shape[:-1], np.float32), None, axes)
+        scores = np.empty(joints.shape[:-1], np.float32)
+        scores.fill(1)
+        return Poses(joints, self.names, scores, None, axes)
 
     def nobody(self, *leading: int) -> Poses:
         shape = *leading, len(self.names)

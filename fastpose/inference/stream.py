@@ -51,6 +51,8 @@ class _Delay:
         self.shown = 0  # how many of `places` hold a person; the model saw only those
 
     def push(self, place: Any, outputs: Mapping[str, np.ndarray], camera: int) -> Poses:
+        if place is not None and not self.lookahead:
+            return self.view.poses({name: values[camera, 0] for name, values in outputs.items()}, place)
         self.places.append(place)
         if place is not None:
             self.outputs = {name: values[camera].copy() for name, values in outputs.items()}
@@ -105,7 +107,9 @@ class Stream:
         self.reset()
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a stream is bound to its buffers' addresses, so it cannot be copied: make another one")
+        raise TypeError(
+            "a stream is bound to its buffers' addresses, so it cannot be copied: make another one"
+        )
 
     def _on_host(self, tensor: Tensor) -> Tensor:
         pinned = self._device.type == "cuda"
@@ -153,7 +157,7 @@ class Stream:
         return self._step_cameras(*self._per_camera(frame))
 
     def _step_cameras(self, frames: Sequence[Any], single: bool) -> Poses:
-        places = []
+        places, anybody = [], False
         for camera, view in enumerate(self._views):
             try:
                 place = (
@@ -163,9 +167,10 @@ class Stream:
                 if not single:
                     error.args = (f"camera {camera}: {error}",)
                 raise
-            self._present_array[camera] = place is not None
+            self._present_array[camera] = present = place is not None
+            anybody |= present
             places.append(place)
-        if any(place is not None for place in places):
+        if anybody:
             self._advance()
         poses = [self._delays[at].push(place, self._output_arrays, at) for at, place in enumerate(places)]
         return poses[0] if single else Poses.stack(poses)

@@ -35,7 +35,7 @@ class Trunk(nn.Module):
         maps = crops[:, None]
         for stage, norm in zip(self.stages, self.norms, strict=True):
             maps = norm(stage(maps))
-        return self.dense(maps.permute(0, 2, 3, 1).flatten(1)).relu()
+        return self.dense(maps.permute(0, 2, 3, 1).flatten(1)).relu_()
 
     @torch.no_grad()
     def fold(self) -> None:

@@ -97,6 +97,8 @@ class DepthNetwork(DepthModel):
 
     def fold(self) -> None:
         self.trunk.fold()
+        if self.temporal is not None:
+            self.temporal.fold()
 
 
 def _output_layer(inputs: int, outputs: int) -> nn.Linear:

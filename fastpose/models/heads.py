@@ -32,7 +32,7 @@ class PointHead(nn.Module):
         return outputs.unflatten(-1, (-1, 1, 3))
 
     def forward(self, outputs: Tensor) -> Estimate:
-        return Estimate(self.mean_pose + POSE_SCALE * outputs.unflatten(-1, (-1, 3)), None)
+        return Estimate(self.mean_pose.add(outputs.unflatten(-1, (-1, 3)), alpha=POSE_SCALE), None)
 
     def losses(self, outputs: Tensor, targets: Tensor, kind: str) -> Tensor:
         """(..., J) loss of each joint."""

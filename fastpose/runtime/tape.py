@@ -84,7 +84,7 @@ class Tape(ValuesUnread):
 
     def play(self) -> bool:
         """False if a kernel gave up, as the convolution does on infinities. The results are then of no use."""
-        with torch.inference_mode(), torch._C._DisableAutocast():
+        with torch._C._InferenceMode(True), torch._C._DisableAutocast():
             for step in self.steps:
                 if step() is False:
                     return False
