@@ -55,11 +55,15 @@ def _transformers_trunk(description: Mapping[str, Any], pretrained: bool) -> nn.
         raise ValueError(f"transformers has no backbone of the type {config.model_type}")
     config.out_features = config.stage_names[1:][-_LEVELS:]
     kind = library.MODEL_FOR_BACKBONE_MAPPING[type(config)]
-    return (
-        kind.from_pretrained(description["source"], config=config, dtype=torch.float32)
-        if pretrained
-        else kind(config)
+    if not pretrained:
+        return kind(config)
+    trunk, report = kind.from_pretrained(
+        description["source"], config=config, dtype=torch.float32, output_loading_info=True
     )
+    # The library fills gaps with random numbers. A few are expected: some backbones add a norm to each level.
+    if len(report["missing_keys"]) > 2 * _LEVELS:
+        raise ValueError(f"its weights lack {min(report['missing_keys'])} and others")
+    return trunk
 
 
 def describe_backbone(source: str, shape: tuple[int, int]) -> dict[str, Any]:

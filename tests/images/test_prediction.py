@@ -75,7 +75,7 @@ def test_a_folder_to_csv_coco_and_overlays(trained, person, tmp_path, refused):
     )
     first, second = rows_of(tmp_path / "a.csv")
     assert (first.pop("file"), second.pop("file")) == ("'=a.png", "b.png") and first == second
-    assert list(first)[:3] == ["right_ankle_x", "right_ankle_y", "right_ankle_score"]
+    assert list(first)[:4] == ["person", "right_ankle_x", "right_ankle_y", "right_ankle_score"]
     with Image.open(tmp_path / "drawn" / "b.png.jpg") as drawn:
         assert drawn.size == (360, 480) and 0x112 not in drawn.getexif()
 
@@ -97,6 +97,18 @@ def test_a_folder_to_csv_coco_and_overlays(trained, person, tmp_path, refused):
     assert not (tmp_path / "b.csv").exists()
 
 
+def test_several_boxes_in_a_picture(trained, person, tmp_path):
+    (picture, joints), scene = person, Image.new("RGB", (260, 80), (70, 70, 70))
+    for left in (0, 200):
+        scene.paste(picture, (left, 0))
+    scene.save(tmp_path / "a.png")
+    boxes = ["--box", "5,7,50,66", "--box", "205,7,50,66"]
+    assert main(["predict", trained.folder, tmp_path / "a.png", *boxes, "--out", tmp_path / "a.csv"]) == 0
+    rows = rows_of(tmp_path / "a.csv")
+    assert [row["person"] for row in rows] == ["0", "1"]
+    assert [float(row["neck_x"]) for row in rows] == pytest.approx(joints[12, 0] + np.array([0, 200]), abs=6)
+
+
 def test_a_phone_s_video(trained, person, tmp_path):
     picture, joints = person
     video = write_video(tmp_path / "IMG_1.MOV", [picture.rotate(90, expand=True)] * 3, -90)
@@ -105,8 +117,8 @@ def test_a_phone_s_video(trained, person, tmp_path):
         == 0
     )
     table = np.array([list(row.values()) for row in rows_of(tmp_path / "a.csv")], float)
-    assert table[:, :2].tolist() == [[0, 0], [1, 0.1], [2, 0.2]]
-    assert_near(table[:, 2:].reshape(3, 14, 3)[..., :2], joints)
+    assert table[:, :3].tolist() == [[0, 0, 0], [1, 0.1, 0], [2, 0.2, 0]]
+    assert_near(table[:, 3:].reshape(3, 14, 3)[..., :2], joints)
     assert [frame.size for _, frame in video_frames(tmp_path / "a.mp4")] == [(360, 480)] * 3
 
 

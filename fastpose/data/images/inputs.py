@@ -82,7 +82,8 @@ def _coco_boxes(file: Path, ids: dict[str, int]) -> dict[str, list[Box]]:
             } or people
             contents = contents["annotations"]
         for entry in contents:
-            if entry.get("category_id", min(people)) in people and not entry.get("iscrowd"):
+            person = entry.get("category_id", min(people)) in people and not entry.get("iscrowd")
+            if person and all(entry["bbox"][2:]):  # COCO itself has a few empty boxes
                 boxes[names.get(entry["image_id"], f"image {entry['image_id']}")].append(
                     Box.of(entry["bbox"])
                 )
@@ -100,12 +101,14 @@ def requests(path: Path, boxes: list[Box | None] | Path) -> list[Request]:
         ids = {file.name: at for at, file in enumerate(files)}
     if not isinstance(boxes, Path):
         return [Request(file, ids[file.name], boxes) for file in files]
-    listed = _coco_boxes(boxes, ids) if boxes.suffix.lower() == ".json" else _csv_boxes(boxes)
+    coco = boxes.suffix.lower() == ".json"
+    listed = _coco_boxes(boxes, ids) if coco else _csv_boxes(boxes)
     known = {file.name for file in files}
     if not known & set(listed):
         raise DataError(
             f"{boxes}: has no box for " + (f"any picture in {path}" if path.is_dir() else path.name)
         )
-    if path.is_dir() and (absent := sorted(set(listed) - known)):
+    # COCO's files cover a whole set, whereas a stray name in a table is a slip.
+    if path.is_dir() and not coco and (absent := sorted(set(listed) - known)):
         raise DataError(f"{boxes}: has a box for {absent[0]}, which is not in {path}")
     return [Request(file, ids[file.name], [*listed[file.name]]) for file in files if file.name in listed]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,11 @@ class ImagePoses(Poses):
     axes: str = "right down"
 
     def _keys(self) -> dict[str, Sequence[Any]]:
-        keys: dict[str, Sequence[Any]] = (
-            {"frame": self.image_ids.tolist()} if self.files is None else {"file": self.files}
-        )
-        return keys if self.seconds is None else keys | {"seconds": self.seconds.round(4).tolist()}
+        ids = self.image_ids.tolist()
+        keys: dict[str, Sequence[Any]] = {"frame": ids} if self.files is None else {"file": self.files}
+        if self.seconds is not None:
+            keys["seconds"] = self.seconds.round(4).tolist()
+        return keys | {"person": [at for _, rows in groupby(self.files or ids) for at, _ in enumerate(rows)]}
 
     def _write_json(self, path: Path) -> None:
         """COCO's results format, with each joint's score where its annotations have the visibility."""

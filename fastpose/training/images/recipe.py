@@ -73,6 +73,9 @@ class ImageRecipe(BaseRecipe):
     learning_rate: float = amount(
         None, f"peak rate (default: {', '.join(f'{r} for {n}' for n, r in _RATES.items())})", 1e-9
     )
+    backbone_rate: float | None = amount(
+        None, "the backbone's part of that rate (default: 0.2; 0.02 if it has no batch norm)", 1e-9
+    )
     weight_decay: float = amount(None, _preset("weight_decay", "decoupled weight decay"))
     clip: float = amount(1.0, "largest norm of the gradient under nesterov", 1e-9, 1e9)
     mirror: float = amount(0.5, "chance of a mirror image")

@@ -29,7 +29,7 @@ _HISTOGRAM_PEOPLE = 2000
 _STORING_TIME = 0.4  # the most of the spatial stage's time that goes into storing heat maps
 # Against the detector's learning rate. Priors are logarithms, nearly, so they take far longer steps.
 _PRIOR_RATES = {"muon": 7.5, "adam": 15.0, "nesterov": 100.0}
-_TRUNK_RATES = {"muon": 0.2, "adam": 0.4, "nesterov": 0.1}
+_NORMED_TRUNK_RATE, _OTHER_TRUNK_RATE = 0.2, 0.02  # transformers forget their pretraining at the higher one
 _JOINT_RATE, _JOINT_PRIOR_RATE = 0.6, 0.15
 _DETECTOR_LOSS = (
     0.25  # beside the spatial model's in the joint stage; it keeps the detector's maps meaningful
@@ -56,7 +56,9 @@ class _ImageStage(Stage):
     def detector_rates(self, rate: float) -> list[tuple[nn.Module, float]]:
         detector = self.model.detector
         if isinstance(detector, BackboneDetector):
-            return [(detector.neck, rate), (detector.trunk, _TRUNK_RATES[self.recipe.optimizer] * rate)]
+            normed = any(isinstance(module, nn.BatchNorm2d) for module in detector.trunk.modules())
+            part = self.recipe.backbone_rate or (_NORMED_TRUNK_RATE if normed else _OTHER_TRUNK_RATE)
+            return [(detector.neck, rate), (detector.trunk, part * rate)]
         return [(detector, rate)]
 
     def prior_rate(self, rate: float) -> tuple[nn.Module, float]:

@@ -118,6 +118,8 @@ def _architecture(
         backbone = (
             parent.architecture.backbone if parent else describe_backbone(recipe.backbone, examples.shape)
         )
+        if backbone and backbone["fixed_size"] and tuple(backbone["shape"]) != examples.shape:
+            raise ValueError(f"{recipe.backbone} fits one size of crop, so it keeps that of --init")
     joints, flip = len(examples.training.skeleton), examples.augmentation.mirror > 0
     return ImageArchitecture(
         model, joints, recipe.size, examples.shape, recipe.loss, recipe.sigma, recipe.torso, flip, backbone
