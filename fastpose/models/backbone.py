@@ -98,11 +98,32 @@ def describe_backbone(source: str, shape: tuple[int, int]) -> dict[str, Any]:
 
 def _complaint(source: str, error: Exception) -> str:
     cause = " ".join(str(error).split())[:200]
-    return f"{source}: not a timm or transformers image model, on the hub or in a folder ({cause})"
+    return f"{source}: not a timm or transformers backbone, on the hub or in a folder ({cause})"
+
+
+class Neck(nn.Module):
+    """Merges levels of features, with these `channels` from fine to coarse, into heat-map logits."""
+
+    def __init__(self, channels: list[int], joints: int):
+        super().__init__()
+        self.lateral = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(count, _WIDTH, 1, bias=False), nn.BatchNorm2d(_WIDTH))
+            for count in channels
+        )
+        self.merges = nn.ModuleList(Residual(*convolution(_WIDTH, _WIDTH)) for _ in channels[1:])
+        self.head = nn.Sequential(convolution(_WIDTH, _WIDTH), nn.Conv2d(_WIDTH, joints, 1))
+
+    def forward(self, levels: list[Tensor], size: list[int]) -> Tensor:
+        *finer, merged = (project(level) for project, level in zip(self.lateral, levels, strict=True))
+        for level, merge in zip(reversed(finer), self.merges, strict=True):
+            merged = level + F.interpolate(merge(merged), level.shape[2:], mode="bilinear")
+        return self.head(
+            merged if list(merged.shape[2:]) == size else F.interpolate(merged, size, mode="bilinear")
+        )
 
 
 class BackboneDetector(nn.Module):
-    """The trunk's features, merged from the coarsest down to the heat maps' stride. Called like `TwoBanks`."""
+    """A trunk and a neck, called like `TwoBanks`."""
 
     mean: Tensor
     deviation: Tensor
@@ -125,13 +146,7 @@ class BackboneDetector(nn.Module):
             raise
         except Exception as error:
             raise ValueError(_complaint(description["source"], error)) from error
-        lateral = [
-            nn.Sequential(nn.Conv2d(count, _WIDTH, 1, bias=False), nn.BatchNorm2d(_WIDTH))
-            for count in channels
-        ]
-        merges = [Residual(*convolution(_WIDTH, _WIDTH)) for _ in channels[1:]]
-        head = nn.Sequential(convolution(_WIDTH, _WIDTH), nn.Conv2d(_WIDTH, joints, 1))
-        self.neck = nn.ModuleList([nn.ModuleList(lateral), nn.ModuleList(merges), head])
+        self.neck = Neck(channels, joints)
 
     def _levels(self, images: Tensor) -> list[Tensor]:
         """Channels first, from fine to coarse."""
@@ -151,13 +166,4 @@ class BackboneDetector(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        lateral, merges, head = self.neck
-        *finer, merged = (
-            project(level) for project, level in zip(lateral, self._levels(images), strict=True)
-        )  # type: ignore
-        for level, merge in zip(reversed(finer), merges, strict=True):  # type: ignore
-            merged = level + F.interpolate(merge(merged), level.shape[2:], mode="bilinear")
-        size = [side // STRIDE for side in images.shape[2:]]
-        return head(
-            merged if list(merged.shape[2:]) == size else F.interpolate(merged, size, mode="bilinear")
-        )
+        return self.neck(self._levels(images), [side // STRIDE for side in images.shape[2:]])

@@ -131,7 +131,7 @@ def test_mistakes_are_one_line_and_leave_no_run(lsp, trained, tmp_path, refused)
         "no steps are left": ["tompson", "--spatial-steps", 0, "--joint-steps", 0],
         "another network": ["tompson", "--init", trained.folder, "--loss", "mse"],
         "takes images, not depth": ["cnn", "--init", trained.folder],
-        "not a timm or transformers image model": ["detector", "--backbone", lsp],
+        "not a timm or transformers backbone": ["detector", "--backbone", lsp],
     }
     for complaint, words in cases.items():
         assert complaint in refused("train", lsp, "--out", tmp_path / "run", "--model", *words)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,9 +24,9 @@ class Box(NamedTuple):
     height: float
 
     @classmethod
-    def of(cls, numbers: object) -> "Box":
+    def of(cls, numbers: Any) -> "Box":
         try:
-            box = cls(*map(float, numbers.split(",") if isinstance(numbers, str) else numbers))  # type: ignore[attr-defined]
+            box = cls(*map(float, numbers.split(",") if isinstance(numbers, str) else numbers))
         except (TypeError, ValueError):
             raise DataError(f"a box is four numbers, x, y, width and height; got {numbers!r}") from None
         if not np.isfinite(box).all() or min(box.width, box.height) <= 0:
