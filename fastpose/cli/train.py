@@ -1,6 +1,7 @@
 """`fastpose train`."""
 
 import argparse
+import logging
 import os
 import time
 
@@ -26,6 +27,10 @@ def run(args: argparse.Namespace) -> None:
     options = arguments.recipe_options(args, "images" if images else "depth")
     from fastpose.dispatch import train
 
+    # Its notes on precision and processes would come before a one-line error.
+    logging.getLogger("lightning_fabric.utilities.rank_zero").addFilter(
+        lambda note: note.levelno > logging.INFO
+    )
     settings = ("resume", "init", "region", "background", "device", "checkpoint_seconds", "progress")
     options |= {name: getattr(args, name) for name in settings}
     training = train(args.data, args.model, args.out, started=started, **options).training
