@@ -70,7 +70,8 @@ class DepthNetwork(DepthModel):
         )
         self.head = MixtureHead(joints, architecture.mixtures) if architecture.mixtures else PointHead(joints)
         self.frame_output = _output_layer(self.trunk.width, self.head.width)
-        if architecture.lifts:  # Start by passing on the pose that the trunk has lifted.
+        # Start by passing on the pose that the trunk has lifted. On the meta device this would import torch's compiler.
+        if architecture.lifts and not self.frame_output.weight.is_meta:
             lifted = self.frame_output.weight.detach().T[: 3 * joints]
             self.head.coordinates(lifted).add_(torch.eye(3 * joints).view(-1, joints, 1, 3))
         self.temporal, self.shortcut = None, not published
