@@ -37,6 +37,10 @@ SHAPES = [
     ("decode_heatmaps", MAPS),
     ("ConvReluPool", {"input": 4, "channels": 5, "kernel": 3, "height": 8, "width": 7, "padding": 1}),
     ("depth-model", {"model": "deep-bilstm", "steps": 2, "contenders": ("fastpose", "stock layers")}),
+    (
+        "stream",
+        {"model": "gru", "batch": 2, "width": 128, "height": 106, "contenders": ("fastpose", "eager torch")},
+    ),
     ("start-up", {"command": "fastpose --help"}),
 ]
 
