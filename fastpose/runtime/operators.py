@@ -43,3 +43,12 @@ def define_passes(name: str, dispatch_key: str, forward: Pass, backward: Pass) -
     torch.library.register_autograd(
         f"fastpose::{name}_forward", differentiate, setup_context=save, lib=_library
     )
+
+
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Dynamo of torch 2.11 takes that call to be true under torch.compile too, unless it runs it rather than trace it.
+# This is `torch.compiler.assume_constant_result`, without importing all of Dynamo.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

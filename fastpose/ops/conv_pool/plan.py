@@ -1,6 +1,7 @@
 """Checks a call's arguments, and says what a back end must provide."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple, Protocol
 
 import torch
@@ -101,7 +102,9 @@ def channels_last(size: Sequence[int]) -> tuple[int, int, int, int]:
 
 def checked_padding(padding: int | Sequence[int]) -> tuple[int, int]:
     pair = tuple(padding) if isinstance(padding, (tuple, list)) else (padding, padding)
-    if len(pair) != 2 or not all(hasattr(size, "__index__") and size >= 0 for size in pair):
+    if len(pair) != 2 or not all(
+        isinstance(size, (int, torch.SymInt, Integral)) and size >= 0 for size in pair
+    ):
         raise ValueError(f"padding must be one or two integers, zero or more, got {padding!r}")
     return int(pair[0]), int(pair[1])
 

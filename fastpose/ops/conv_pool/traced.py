@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from fastpose.ops.conv_pool import cpu, reference
 from fastpose.ops.conv_pool.plan import NotFiniteError, Plan, channels_last, make_plan
 from fastpose.runtime import cpu as builds
-from fastpose.runtime.operators import Pass, define_passes
+from fastpose.runtime.operators import Pass, define_passes, is_exporting
 
 _BUILT = builds.refusal() is None
 
@@ -82,7 +82,7 @@ define_passes("conv_pool", "CPU", Pass(_forward, _forward_shapes), Pass(_backwar
 
 def record(plan: Plan, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Exporters get standard operators, as does the compiler on a GPU, where it fuses all but the convolution."""
-    standard = torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
+    standard = is_exporting() or torch._C._are_functorch_transforms_active()
     if standard or not (_BUILT and input.is_cpu and plan.shape.batch) or cpu.unsupported(plan, input):
         return reference.conv_relu_pool(input, weight, bias, plan.shape.padding, plan.dropout)
     mixed = torch.is_autocast_enabled("cpu")

@@ -10,6 +10,7 @@ from fastpose.ops.recurrent import layers, onnx, reference, stock, traced
 from fastpose.ops.recurrent.scan import FrozenWeights, Kernels, Outputs, Scan, Stack
 from fastpose.runtime import backend
 from fastpose.runtime.derivatives import check_unchanged, needs_reference, reference_gradients, signature
+from fastpose.runtime.operators import is_exporting
 
 
 class Recurrence(torch.autograd.Function):
@@ -121,7 +122,7 @@ def _fall_back(scan: Scan, stack: Stack, dropout: float, keep_cells: bool) -> Ou
 
 
 def _trace(scan: Scan, stack: Stack, dropout: float, keep_cells: bool) -> Outputs:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         to_onnx = torch.onnx.is_in_onnx_export()
         if to_onnx and onnx.supports(scan, stack, keep_cells):
             return onnx.run(scan, with_masks(scan, stack, dropout))

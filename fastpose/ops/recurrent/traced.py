@@ -12,6 +12,7 @@ from torch import Tensor
 from fastpose.ops.recurrent import layers, reference
 from fastpose.ops.recurrent.scan import Outputs, Scan, Stack
 from fastpose.runtime import backend
+from fastpose.runtime.operators import is_exporting
 
 # Lists of tensors cannot hold None, so `present` says which entries of Stack.flatten() they are.
 _CALL = (
@@ -154,7 +155,7 @@ def run(scan: Scan, stack: Stack, keep_cells: bool) -> Outputs:
     differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     results = _forward(
         tensors,
-        differentiated and not torch.compiler.is_exporting(),
+        differentiated and not is_exporting(),
         [tensor is not None for tensor in flat],
         scan.lengths,
         scan.offsets,

@@ -11,6 +11,8 @@ from fastpose.ops.spatial.plan import LEAST_BIAS, Axis, Plan, smooth_length
 # Maps (N, S, H, W) and cropped priors (J, S, h, w) -> each joint's messages (N, S, H, W).
 Convolution = Callable[[Plan, Tensor, Tensor], Iterator[Tensor]]
 
+_TAU_HEAD = 6.2831854820251465  # the nearest float32
+
 
 def softplus(z: Tensor, beta: float) -> Tensor:
     """Spelt out, because ONNX Runtime has no Softplus for float64. Past 40 it is z to the last bit."""
@@ -28,9 +30,9 @@ def by_fft(plan: Plan, maps: Tensor, priors: Tensor) -> Iterator[Tensor]:
 def _waves(axis: Axis, frequencies: Tensor) -> tuple[Tensor, Tensor]:
     """The cosines and sines (position, frequency) of a Fourier transform along `axis`."""
     positions = torch.arange(axis.length, dtype=frequencies.dtype, device=frequencies.device)
-    # A tensor, since the ONNX exporter rounds Python numbers to float32.
-    turn = torch.tensor(2 * math.pi, dtype=frequencies.dtype, device=frequencies.device)
-    angles = positions[:, None] * frequencies * turn / axis.length
+    turns = positions[:, None] * frequencies / axis.length
+    # 2 pi in two parts, since the ONNX exporter rounds Python numbers to float32.
+    angles = turns * _TAU_HEAD + turns * (math.tau - _TAU_HEAD)
     return angles.cos(), angles.sin()
 
 

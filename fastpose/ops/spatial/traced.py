@@ -11,7 +11,7 @@ from fastpose.ops.spatial import function, reference
 from fastpose.ops.spatial.checks import prepare
 from fastpose.ops.spatial.plan import Plan, crop, make_plan
 from fastpose.runtime.backend import has_memory
-from fastpose.runtime.operators import Pass, define, define_passes
+from fastpose.runtime.operators import Pass, define, define_passes, is_exporting
 
 
 def in_standard_ops(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: float) -> Tensor:
@@ -81,6 +81,6 @@ def record(heatmaps: Tensor, weight: Tensor, bias: Tensor, beta: float, eps: flo
     """Record the call, on prepared tensors, in the form that the active tracer can use."""
     if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or heatmaps.shape[0] == 0:
         return in_standard_ops(heatmaps, weight, bias, beta, eps)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return torch.ops.fastpose.spatial_messages(heatmaps, weight, bias, beta, eps)
     return torch.ops.fastpose.spatial_forward(heatmaps, weight, bias, beta, eps)[0]
