@@ -18,6 +18,9 @@ from fastpose.training.stage import Stage
 _EPOCHS, _LEAST_STEPS = 10, 2000
 _STORED_PASSES = 16  # augmented copies of the data whose features are stored, at most
 _USES_OF_A_FEATURE = 8
+# The CNN's error is much the same throughout a take, so on fewer stored frames than this the recurrent layers learn
+# each take's by heart: on 16,000 the full rate added 5% to the validation error, and a tenth of it nothing.
+_FRAMES_FOR_FULL_RATE = 60_000
 # Against the CNN stage's learning rate. Windows of one recording are alike, so joint steps are noisy.
 _JOINT_RATE = 0.03
 # Adam moves each of the dense layer's 7,680 weights at once; at the full rate most of its ReLUs die early.
@@ -142,6 +145,13 @@ class RecurrentStage(_WindowStage):
         if not recipe.minutes:
             frames = min(frames, self.steps * self.rows * recipe.window // _USES_OF_A_FEATURE)
         self.stored = self.examples.features(self.model, frames, augmentation(recipe), (recipe.seed,), spent)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        optimizer = super().optimizer()
+        if self.model.shortcut:
+            for group in optimizer.param_groups:
+                group["peak"] *= min(1, sum(self.stored.lengths) / _FRAMES_FOR_FULL_RATE) ** 2
+        return optimizer
 
     def epoch(self, rng: np.random.Generator) -> Sequence[np.ndarray]:
         return self.batches(self.stored.lengths, rng)
