@@ -228,7 +228,7 @@ def test_files_of_boxes(tmp_path):
         shutil.copy(folder / "0012.jpg", folder / name)
     assert [request.image_id for request in requests(folder, [None])] == [7, 12]
     files = {
-        "excel.csv": "\ufeffBoxes\r\nFile; X; Y; Width; Height\r\n;;;;\r\npictures\\0007.JPG; 4; 2; 40; 20\r\n",
+        "excel.csv": "\ufeffBoxes\r\nFile; X; Y; Width; Height\r\n;;;;\r\npictures\\0007.JPG; 4,0; 2; 40; 20\r\n",
         "labels.json": json.dumps(coco("0007.JPG") | {"annotations": coco("")["annotations"][:2]}),
         "results.json": json.dumps(
             [{"image_id": 7, "category_id": kind, "bbox": [4, 2, 40, 20]} for kind in (1, 3)]

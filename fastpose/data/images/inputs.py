@@ -64,6 +64,8 @@ def _csv_boxes(file: Path) -> dict[str, list[Box]]:
                 if any(row[len(header) :]):
                     raise DataError("has more cells than the header")
                 name, *numbers = (dict(zip(header, row, strict=False)).get(column, "") for column in _COLUMNS)
+                if delimiter == ";":  # which spreadsheets choose where the comma is the decimal mark
+                    numbers = [number.replace(",", ".") for number in numbers]
                 boxes[_base_name(name)].append(Box.of(numbers))
     return boxes
 

@@ -56,7 +56,7 @@ def _write_priors(priors: Tensor, names: tuple[str, ...], path: Path) -> None:
     """A row per joint and a column per source, each showing its middle, where nearly all the weight is."""
     height, width = priors.shape[2:]
     shown = priors[
-        :_MOST_PRIORS, :_MOST_PRIORS, height // 5 : height - height // 5, width // 5 : width - width // 5
+        :_MOST_PRIORS, :_MOST_PRIORS, height // 8 : height - height // 8, width // 8 : width - width // 8
     ]
     tiles = torch.nn.functional.pad(
         (shown / shown.amax((2, 3), keepdim=True)).sqrt(), (1, 1, 1, 1), value=np.nan

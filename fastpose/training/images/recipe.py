@@ -28,7 +28,6 @@ _PAPER: dict[str, Any] = {
 }
 _RATES = {"muon": 5e-3, "adam": 2e-3, "nesterov": 0.02}
 _SHAPES = {"narrow": (128, 128), "paper": (240, 360)}
-_BACKBONE_SHAPE = 160, 160
 _COARSEST_STRIDE = 8
 
 
@@ -53,9 +52,7 @@ class ImageRecipe(BaseRecipe):
     backbone: str | None = option(
         None, "a pretrained timm or transformers model to use in its place: a hub name or a folder"
     )
-    height: int = count(
-        None, "of the crop, in pixels (default: 128; 160 with a backbone; 240 at the paper's size)", 32, 1024
-    )
+    height: int = count(None, "of the crop, in pixels (default: 128; 240 at the paper's size)", 32, 1024)
     width: int = count(None, "of the crop (default: its height; 360 at the paper's size)", 32, 1024)
     boxes: str | None = option(
         None,
@@ -93,7 +90,7 @@ class ImageRecipe(BaseRecipe):
             raise ValueError("give size or backbone, not both: a backbone takes the two banks' place")
         self._fill({"size": "narrow"} if self.backbone else {})
         self._fill(_PAPER if self.preset == "paper" else _USUAL)
-        height, width = _BACKBONE_SHAPE if self.backbone else _SHAPES[self.size]
+        height, width = _SHAPES[self.size]
         self._fill({"height": height, "width": self.height or width, "learning_rate": _RATES[self.optimizer]})
         if self.height % _COARSEST_STRIDE or self.width % _COARSEST_STRIDE:
             raise ValueError(

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from itertools import chain, count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,11 +31,26 @@ _STORING_TIME = 0.4  # the most of the spatial stage's time that goes into stori
 # Against the detector's learning rate. Priors are logarithms, nearly, so they take far longer steps.
 _PRIOR_RATES = {"muon": 7.5, "adam": 15.0, "nesterov": 100.0}
 _NORMED_TRUNK_RATE, _OTHER_TRUNK_RATE = 0.2, 0.02  # transformers forget their pretraining at the higher one
-_JOINT_RATE, _JOINT_PRIOR_RATE = 0.6, 0.15
+_JOINT_PRIOR_RATE = 0.15
 _DETECTOR_LOSS = (
     0.25  # beside the spatial model's in the joint stage; it keeps the detector's maps meaningful
 )
 _TORSO_HIDDEN = 0.3  # so that one run serves pictures with and without a known torso
+
+
+class _Balance(NamedTuple):
+    """Of the three stages: their steps against the first one's, and their shares of a time budget."""
+
+    steps: tuple[float, float, float]
+    shares: tuple[float, float, float]
+    joint_rate: float
+
+
+def _balance(recipe: ImageRecipe) -> _Balance:
+    """A backbone sees the whole person already, so its joint stage is a short, gentle adjustment."""
+    if recipe.backbone:
+        return _Balance((1, 0.15, 0.25), (0.72, 0.06, 0.22), 0.2)
+    return _Balance((1, 0.1, 1), (0.42, 0.03, 0.55), 0.6)
 
 
 class _ImageStage(Stage):
@@ -231,7 +247,10 @@ class JointStage(_PriorStage):
 
     def rates(self) -> list[tuple[nn.Module, float]]:
         rate = self.recipe.learning_rate
-        return [*self.detector_rates(_JOINT_RATE * rate), self.prior_rate(_JOINT_PRIOR_RATE * rate)]
+        return [
+            *self.detector_rates(_balance(self.recipe).joint_rate * rate),
+            self.prior_rate(_JOINT_PRIOR_RATE * rate),
+        ]
 
     def prepare(self, spent: Callable[[], float]) -> None:
         super().prepare(spent)
@@ -248,11 +267,12 @@ class JointStage(_PriorStage):
 def stages(network: PoseNetwork, recipe: ImageRecipe, examples: ImageExamples, folder: Path) -> list[Stage]:
     """Without those given no steps."""
     steps = recipe.steps or max(_LEAST_STEPS, _EPOCHS * len(examples.training) // recipe.batch)
-    plan = [
-        (DetectorStage, recipe.detector_steps, 1.0, 0.42),
-        (SpatialStage, recipe.spatial_steps, 0.1, 0.03),
-        (JointStage, recipe.joint_steps, 1.0, 0.55),
-    ]
+    kinds, counts = (
+        (DetectorStage, SpatialStage, JointStage),
+        (recipe.detector_steps, recipe.spatial_steps, recipe.joint_steps),
+    )
+    balance = _balance(recipe)
+    plan = list(zip(kinds, counts, balance.steps, balance.shares, strict=True))
     chosen = [
         kind(network, recipe, examples, folder, math.ceil(ratio * steps) if given is None else given, share)
         for kind, given, ratio, share in plan[: 3 if network.spatial else 1]
