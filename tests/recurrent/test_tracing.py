@@ -127,6 +127,7 @@ class Plain(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_torchscript_gets_torchs_op():
     model, x = Plain(), torch.randn(9, 2, 5)
     expected = model(x)
