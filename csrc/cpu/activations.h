@@ -52,12 +52,19 @@ FASTPOSE_MATH V sigmoid(V x) {
   return 1 / (scale * fraction + (scale + 1));
 }
 
-// From exp(2x) - 1, which keeps its relative accuracy near zero where 2 * sigmoid(2x) - 1 does not.
+// With e = exp(2|x|) - 1, the size is e / (e + 2), which is accurate near zero, or 1 - 2 / (e + 2), which is so near
+// one. A saturated gate's gradient, 1 - tanh^2, rests on that last bit.
 template <class V>
 FASTPOSE_MATH V tanh(V x) {
-  const auto [scale, fraction] = split_exp(x + x);
-  const V expm1 = scale * fraction + (scale - 1);
-  return expm1 / (expm1 + 2);
+  using T = Scalar<V>;
+  using Part = Vector<T>;
+  const auto sign = [](Part v) { return (Bits<T>)v & (Bits<T>)splat(T(-0.0)); };
+  const V size = each([&](Part v) { return (Part)((Bits<T>)v ^ sign(v)); }, x);
+  const auto [scale, fraction] = split_exp(size + size);
+  const V e = scale * fraction + (scale - 1);
+  const V ratio = each([](Part v) { return minimum(splat(T(2)), v); }, e) / (e + 2);
+  return each([&](Part r, Part v, Part from) { return (Part)((Bits<T>)(v > 2 ? 1 - r : r) | sign(from)); }, ratio, e,
+              x);
 }
 
 template <class V>

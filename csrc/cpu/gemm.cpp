@@ -157,33 +157,62 @@ Left<T> pair_left(Left<T> a, Index rows, Index depth, T* to) {
 template <class T>
 constexpr bool can_pair = builds_bfloat16_products && std::is_same_v<T, float>;
 
-// Dot products with B's columns where they lie: the way to use weights that are needed only once or twice.
+// Dot products with B's columns where they lie: the way to use weights that few rows meet. A tile has one sum for
+// each lane, Rows of A by the rest of B.
+template <int Rows, class T>
+void dot_tile(const Lines<T>& b, Index depth, Index column, int width, Left<T> a, T* c, Index c_stride, bool accumulate,
+              const T* upcoming) {
+  constexpr int n = lanes<T>, across = n / Rows, together = std::min(across, 4);
+  Vector<T> sums[n];
+  for (int first = 0; first < across; first += together) {
+    const T* from[together];
+    for (int j = 0; j < together; ++j) from[j] = b.line(column + std::min(first + j, width - 1));
+    Vector<T> sum[Rows][together] = {};
+    const auto add_terms = [&](Index k, int terms) __attribute__((always_inline)) {
+      if constexpr (Rows > 1) __builtin_prefetch(upcoming + k, 0, 2);
+#pragma GCC unroll 4
+      for (int j = 0; j < together; ++j) {
+        const Vector<T> right = load(from[j] + k, terms);
+#pragma GCC unroll 4
+        for (int i = 0; i < Rows; ++i) sum[i][j] += load(a.data + i * a.row_stride + k, terms) * right;
+      }
+    };
+    Index k = 0;
+    for (; k + n <= depth; k += n) add_terms(k, n);
+    if (k < depth) add_terms(k, depth - k);
+#pragma GCC unroll 16
+    for (int s = 0; s < Rows * together; ++s)
+      sums[s / together * across + first + s % together] = sum[s / together][s % together];
+  }
+  T totals[n];
+  store(totals, sum_rows(sums));
+#pragma GCC unroll 4
+  for (int i = 0; i < Rows; ++i, c += c_stride) {
+    if (width == across && !accumulate) std::copy_n(totals + i * across, across, c);
+    else
+      for (int j = 0; j < width; ++j) c[j] = totals[i * across + j] + (accumulate ? c[j] : 0);
+  }
+}
+
+// Narrower vectors give a tile too few sums to keep up with a packed product.
+template <class T>
+constexpr int dot_rows = lanes<T> == 16 ? 4 : 1;
+
 template <class T>
 void dot_columns(const Lines<T>& b, Index depth, Index columns, Left<T> a, Index rows, T* c, Index c_stride,
                  bool accumulate) {
-  constexpr int n = lanes<T>, together = std::min(n, 4);
-  const Index whole = depth / n * n;
-  for (Index column = 0; column < columns; column += n) {
-    const int count = std::min<Index>(n, columns - column);
-    const T* from[n];
-    for (int i = 0; i < n; ++i) from[i] = b.line(column + std::min(i, count - 1));
-    for (Index row = 0; row < rows; ++row) {
-      const T* left = a.data + row * a.row_stride;
-      Vector<T> sums[n];
-      for (int first = 0; first < n; first += together) {
-        Vector<T> sum[together] = {};
-        const auto add_terms = [&](Index k, int terms) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-          for (int i = 0; i < together; ++i) sum[i] += load(left + k, terms) * load(from[first + i] + k, terms);
-        };
-        for (Index k = 0; k < whole; k += n) add_terms(k, n);
-        if (whole < depth) add_terms(whole, depth - whole);
-        std::copy_n(sum, together, sums + first);
+  constexpr int n = lanes<T>, tall = dot_rows<T>, narrow = n / tall;
+  const auto from = [&](Index row) { return Left<T>{a.data + row * a.row_stride, a.row_stride}; };
+  for (Index start = 0; start < columns; start += n) {
+    const Index end = std::min(start + n, columns), in_tiles = rows / tall * tall;
+    for (Index column = start; column < end; column += narrow)
+      for (Index row = 0; row < in_tiles; row += tall) {
+        const T* upcoming = b.line(std::min(column + narrow + row / tall % narrow, columns - 1));
+        dot_tile<tall>(b, depth, column, std::min<Index>(narrow, end - column), from(row), c + row * c_stride + column,
+                       c_stride, accumulate, upcoming);
       }
-      T* to = c + row * c_stride + column;
-      const Vector<T> total = sum_rows(sums);
-      store(to, accumulate ? total + load(to, count) : total, count);
-    }
+    for (Index row = in_tiles; row < rows; ++row)
+      dot_tile<1>(b, depth, start, end - start, from(row), c + row * c_stride + start, c_stride, accumulate, b.data);
   }
 }
 
@@ -215,8 +244,10 @@ void add_rows(const Lines<T>& b, Index depth, Index columns, Left<T> a, Index ro
 }  // namespace
 
 template <class T>
-typename Right<T>::Storage Right<T>::storage_for(Index products, Index rows) {
-  if (rows <= 4) return Storage::none;
+typename Right<T>::Storage Right<T>::storage_for(bool may_dot, Index depth, Index products, Index rows) {
+  // Adding up a dot product's lanes costs more, the shorter it is.
+  const bool dots_repay = may_dot && dot_rows<T> > 1 && products == 1 && rows <= std::min<Index>(depth / 12, 28);
+  if (rows <= 4 || dots_repay) return Storage::none;
   return products > 1 ? Storage::whole : Storage::one_block;
 }
 
@@ -225,7 +256,7 @@ Right<T>::Right(Lines<T> source, Index depth, Index columns, Index products, Ind
     : source_(source),
       depth_(depth),
       columns_(columns),
-      storage_(storage_for(products, rows)),
+      storage_(storage_for(source.transposed && !allows_bfloat16, depth, products, rows)),
       // Rounding A repays only where each of its numbers meets many of B's.
       pairs_(can_pair<T> && allows_bfloat16 && depth * columns >= 4096 && rows >= 16 && has_bfloat16_products()),
       memory_(sizeof(T) * (storage_ == Storage::whole       ? ceil_div(depth, 1 + pairs_) * round_up(columns, lanes<T>)

@@ -54,7 +54,7 @@ class Right {
 
  private:
   enum class Storage { none, one_block, whole };
-  static Storage storage_for(Index products, Index rows);
+  static Storage storage_for(bool may_dot, Index depth, Index products, Index rows);
 
   template <bool Pairs>
   void multiply_packed(Left<T> a, Index rows, T* c, Index c_stride, bool accumulate);

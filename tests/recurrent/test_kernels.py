@@ -22,7 +22,8 @@ from tests.recurrent.comparison import (
 
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize(
-    ("inputs", "hidden", "steps", "batch"), [(1, 1, 1, 1), (37, 19, 7, 5), (300, 67, 3, 1), (8, 32, 45, 13)]
+    ("inputs", "hidden", "steps", "batch"),
+    [(1, 1, 1, 1), (37, 19, 7, 5), (300, 67, 3, 1), (301, 23, 9, 2), (8, 32, 45, 13)],
 )
 def test_odd_sizes(isa, cell, inputs, hidden, steps, batch):
     layer = make_layer(cell, inputs, hidden, 2, bidirectional=True)
@@ -62,13 +63,15 @@ def sequence_for(layer, steps, batch):
     steps=st.integers(1, 9),
     batch=st.integers(2, 9),
     dtype=st.sampled_from([torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16]),
-    scale=st.sampled_from([1, 30]),
+    saturation=st.sampled_from([0, 30]),
     packed=st.booleans(),
     stateful=st.booleans(),
 )
-def test_any_layer_matches_torch(isa, layer, steps, batch, dtype, scale, packed, stateful):
-    layer.to(dtype)
-    x = (scale * sequence_for(layer, steps, batch)).to(dtype)
+def test_any_layer_matches_torch(isa, layer, steps, batch, dtype, saturation, packed, stateful):
+    for name, bias in layer.to(dtype).named_parameters():
+        if name.startswith("bias_ih"):
+            bias.data[1::3] += saturation * torch.randn_like(bias[1::3]).sign()
+    x = sequence_for(layer, steps, batch).to(dtype)
     if packed:
         x = pack_padded_sequence(
             x, torch.randint(1, steps + 1, (batch,)), layer.batch_first, enforce_sorted=False
@@ -94,6 +97,13 @@ def test_saturated_gates(isa, cell, bias):
     with torch.no_grad():
         layer.bias_ih_l0[::2] += bias
     assert_matches_torch(layer, torch.randn(6, 3, 9), random_state(layer, 3))
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_gates_saturated_by_the_input(isa, cell):
+    """Few units stay unsaturated, and those carry all the error. In a small layer, whose is larger is mere chance."""
+    layer = make_layer(cell, 40, 67, 2, bidirectional=True)
+    assert_matches_torch(layer, 30 * torch.randn(20, 16, 40), random_state(layer, 16))
 
 
 def test_small_activations_keep_their_relative_accuracy(isa):

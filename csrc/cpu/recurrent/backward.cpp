@@ -6,11 +6,11 @@ namespace {
 // A slice holds some terms of every sum over the gates, so a team adds up its members' partial products.
 template <class T>
 struct Team {
-  Team(const Layer<T>& layer, bool needs_dx)
-      : dh(layer.split.slices > 1 ? 2 * layer.split.slices * layer.band_size : 0, layer.shape.outputs),
-        dx(needs_dx ? layer.split.slices * layer.chunk_size : 0, layer.shape.inputs) {}
+  explicit Team(const Layer<T>& layer)
+      : dh(layer.split.slices > 1 ? 2 * layer.split.slices * layer.band_size : 0, layer.shape.outputs) {}
 
-  const Matrix<T> dh, dx;
+  const Matrix<T> dh;
+  std::vector<const Matrix<T>*> dx;  // each member's `inputs`, which it fills only once the chunk's dx is written
   Barrier barrier;
 };
 
@@ -94,12 +94,13 @@ class BackwardWorker : Worker<T> {
         doutputs_(layer.has(hr) ? layer.chunk_size : 0, shape.outputs),
         unprojected_(layer.has(hr) ? layer.chunk_size : 0, width),
         dunprojected_(layer.has(hr) ? layer.band_size : 0, width) {
+    team.dx.push_back(&this->inputs);
     if (layer.has(hr))
       output_weights_.emplace(Lines<T>{W::weight(hr), width}, shape.outputs, width, W::total_steps(), W::total_rows());
     const auto prepare = [&](Weight which, const Matrix<T>& factor, Index columns) {
-      if (totals.needs_dweights() && layer.has(which))
-        factors_[which].emplace(Lines<T>{factor[0], factor.stride}, layer.chunk_size, columns, cell.gates, width,
-                                shape.allows_bfloat16);
+      if (!totals.needs_dweights() || !layer.has(which)) return;
+      const Lines<T> lines{factor[0], factor.stride};
+      factors_[which].emplace(lines, layer.chunk_size, columns, gate_runs(), width, shape.allows_bfloat16);
     };
     prepare(ih, W::inputs, shape.inputs), prepare(hh, previous_, shape.outputs), prepare(hr, unprojected_, width);
   }
@@ -182,8 +183,8 @@ class BackwardWorker : Worker<T> {
       return;
     }
     const int slices = layer.split.slices;
-    const auto partial = [&](int of, Index r) { return team_.dx[of * layer.chunk_size + r]; };
-    input_weights_->multiply(dgates_.from(0), chunk.rows, partial(slice, 0), team_.dx.stride);
+    const auto partial = [&](int of, Index r) { return (*team_.dx[of])[r]; };
+    input_weights_->multiply(dgates_.from(0), chunk.rows, W::inputs[0], W::inputs.stride);
     team_.barrier.wait(slices);
     for (Index r = chunk.rows * slice / slices; r < chunk.rows * (slice + 1) / slices; ++r) {
       T* dx = totals_.dx(direction, row(r));
@@ -193,6 +194,9 @@ class BackwardWorker : Worker<T> {
     team_.barrier.wait(slices);
   }
 
+  // A slice's rows of a weight are one run for each gate. Unsliced they are a single run, whose one product need not
+  // keep its packed factor; but products in bfloat16 take their rows in several passes anyway.
+  int gate_runs() const { return layer.split.slices > 1 || shape.allows_bfloat16 ? cell.gates : 1; }
   T* dweight(Weight which) const { return totals_.dweight(direction, W::group, which); }
   T* gate_dweight(Weight which, int gate, Index columns) const {
     return dweight(which) + (gate * shape.hidden + first) * columns;
@@ -203,9 +207,9 @@ class BackwardWorker : Worker<T> {
       if (factor) factor->reload(chunk.rows);
     if (factors_[ih]) W::gather_inputs(io_.x);
     const auto add_product = [&](Weight which, const T* dgates, Index columns) {
-      for (int g = 0; factors_[which] && g < cell.gates; ++g)
-        factors_[which]->multiply({dgates + g * width, 1, dgates_.stride}, width, gate_dweight(which, g, columns),
-                                  columns, started_);
+      for (int g = 0; factors_[which] && g < gate_runs(); ++g)
+        factors_[which]->multiply({dgates + g * width, 1, dgates_.stride}, cell.gates / gate_runs() * width,
+                                  gate_dweight(which, g, columns), columns, started_);
     };
     add_product(ih, dgates_[0], shape.inputs);
     add_product(hh, dgates_[0] + recurrent_start_, shape.outputs);
@@ -247,7 +251,7 @@ bool run_backward(const Shape& shape, Split split, const Weights& weights, const
   Crew<Team<T>> teams;
   Crew<BackwardWorker<T>> workers;
   for (int w = 0; w < shape.directions * split.groups * split.slices; ++w) {
-    if (w % split.slices == 0) teams.push_back(std::make_unique<Team<T>>(layer, io.dx && layer.has(ih)));
+    if (w % split.slices == 0) teams.push_back(std::make_unique<Team<T>>(layer));
     workers.push_back(std::make_unique<BackwardWorker<T>>(layer, w, *teams.back(), totals, io));
   }
   return run_workers(workers, split, [&](int thread, int threads) { totals.add_up(thread, threads); });
