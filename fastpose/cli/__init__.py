@@ -40,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         import_module(f"fastpose.cli.{args.command}").run(args)
+    except BrokenPipeError:  # whoever was reading, such as head, has had enough
+        return 141
     except USER_ERRORS as error:
         if args.traceback:
             raise

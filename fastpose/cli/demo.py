@@ -55,14 +55,17 @@ def run(args: argparse.Namespace) -> None:
             f"Rendering {size.frames} depth frames of {size.subjects} people, who each move in a way of their own"
         )
         data = render(_ACTIONS, scratch, subjects=size.subjects, frames=size.frames)
-        print(f"Training CNN + deep BiLSTM on all but one of them for {60 * size.minutes:.0f} s", flush=True)
+        known, unseen = data.split(data.test_subjects)
+        print(
+            f"Training CNN + deep BiLSTM on {len(known.subjects)} of them for {60 * size.minutes:.0f} s",
+            flush=True,
+        )
         fastpose.train(data, "deep-bilstm", out / "run", minutes=size.minutes, batch=32, device=device)
         scores = fastpose.evaluate(out / "run", data, device=device)
-        known, unseen = data.split(data.test_subjects)
         labels = [np.concatenate([recording.joints for recording in part]) for part in (known, unseen)]
         guess = 1000 * np.linalg.norm(labels[1] - labels[0].mean(0), axis=-1).mean()
         print(
-            f"\nOn the unseen person and motion: mean error {scores.mpjpe_mm:.1f} mm,"
+            f"\nOn unseen people and motion: mean error {scores.mpjpe_mm:.1f} mm,"
             f" {scores.within_10cm:.0f}% of joints within 10 cm (always guessing the mean pose: {guess:.0f} mm)"
         )
         _draw(fastpose.load(out / "run", device), unseen, out / "poses.png")
@@ -74,11 +77,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _draw(estimator: "Estimator", unseen: "DataSet", path: Path) -> None:
-    """Evenly spaced frames, one row per action."""
+    """Evenly spaced frames, one row per action of the first person."""
     from fastpose import data
 
     pictures, captions, columns, zoom = [], [], 5, 2
-    for recording in unseen:
+    for recording in unseen.split(unseen.subjects[:1])[1]:
         joints, camera = estimator.track(recording.frames).joints, recording.camera
         for column in range(columns):
             at = (2 * column + 1) * len(recording) // (2 * columns)
