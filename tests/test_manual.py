@@ -9,7 +9,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/recurrent.md", "docs/spatial-model.md", "docs/conv-pool.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/recurrent.md", "docs/spatial-model.md", "docs/conv-pool.md"]
+)
 def test_snippets_run_in_order(page):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert snippets
