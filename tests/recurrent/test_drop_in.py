@@ -287,6 +287,17 @@ def test_a_frozen_layer_is_a_snapshot(isa, cell, dtype):
         assert_same(frozen(x)[0].double(), exact(x.double())[0], rtol=0, atol=allowed)
 
 
+def test_a_frozen_layer_outlives_the_memory_of_its_weights(isa):
+    frozen, x = fastpose.freeze(fastpose.nn.LSTM(70, 67, 2)), torch.randn(4, 3, 70)
+    expected = frozen(x)
+    for weight in frozen.buffers():
+        weight.share_memory_()
+    frozen.bias_ih_l1.data = torch.zeros(1)
+    overwritten = [torch.full((4 * 67,), torch.nan) for _ in range(20)]
+    assert_same(frozen(x), expected, rtol=0, atol=0)
+    del overwritten
+
+
 def test_a_frozen_layer_passes_gradients_to_its_input():
     layer, x = nn.GRUCell(5, 7), torch.randn(3, 5)
     assert_same(results(fastpose.freeze(layer), x), results(layer, x)[:2])

@@ -62,8 +62,12 @@ def addresses_and_packing(kernels: ModuleType, weights: Sequence[Weights]) -> tu
     if type(weights) is not FrozenWeights:
         return _weight_addresses(weights), None
     if kernels not in weights.derived:
-        weights.derived[kernels] = _weight_addresses(weights), kernels.PackedWeights()
-    return weights.derived[kernels]
+        # Addresses are kept, so they must be of memory that nobody else can move, as sharing it between processes does.
+        own = [
+            Weights(*[None if tensor is None else tensor.clone() for tensor in entry]) for entry in weights
+        ]
+        weights.derived.setdefault(kernels, (_weight_addresses(own), kernels.PackedWeights(), own))
+    return weights.derived[kernels][:2]
 
 
 def shape(scan: Scan, x: Tensor) -> tuple[Any, ...]:

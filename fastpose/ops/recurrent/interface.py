@@ -178,7 +178,11 @@ def frozen(network: Network) -> Network:
     like = network.weights[0].ih
     assert like is not None
     _, stack, _ = _prepare(network, _single_step(like.new_empty(0, network.inputs)), [])
-    return network._replace(weights=FrozenWeights(stack.weights))
+    # Aliases keep the shapes that were checked, whatever is later assigned to `.data`.
+    aliases = (
+        Weights(*[None if tensor is None else tensor.detach() for tensor in entry]) for entry in stack.weights
+    )
+    return network._replace(weights=FrozenWeights(aliases))
 
 
 def explain(network: Network, input: Tensor | PackedSequence, single_step: bool = False) -> str:
