@@ -103,7 +103,7 @@ def channels_last(size: Sequence[int]) -> tuple[int, int, int, int]:
 def checked_padding(padding: int | Sequence[int]) -> tuple[int, int]:
     pair = tuple(padding) if isinstance(padding, (tuple, list)) else (padding, padding)
     if len(pair) != 2 or not all(
-        isinstance(size, (int, torch.SymInt, Integral)) and size >= 0 for size in pair
+        isinstance(size, (int, torch.SymInt, Integral)) and int(size) >= 0 for size in pair
     ):
         raise ValueError(f"padding must be one or two integers, zero or more, got {padding!r}")
     return int(pair[0]), int(pair[1])
