@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastpose.ops.recurrent.plan import Split, Work, split_work
-from fastpose.ops.recurrent.scan import GATES, FrozenWeights, Scan, State, Weights, saved_width
+from fastpose.ops.recurrent.scan import GATES, FrozenWeights, Scan, State, Weights, each, saved_width
 from fastpose.runtime import cpu
 from fastpose.runtime.cpu import address
 
@@ -63,9 +63,7 @@ def addresses_and_packing(kernels: ModuleType, weights: Sequence[Weights]) -> tu
         return _weight_addresses(weights), None
     if kernels not in weights.derived:
         # Addresses are kept, so they must be of memory that nobody else can move, as sharing it between processes does.
-        own = [
-            Weights(*[None if tensor is None else tensor.clone() for tensor in entry]) for entry in weights
-        ]
+        own = [each(entry, Tensor.clone) for entry in weights]
         weights.derived.setdefault(kernels, (_weight_addresses(own), kernels.PackedWeights(), own))
     return weights.derived[kernels][:2]
 
@@ -162,7 +160,7 @@ def backward(
 ) -> tuple[Tensor | None, list[Weights]]:
     dx = cpu.empty(x.shape, x) if need_dx else None
     dweights = [
-        Weights(*[None if tensor is None else cpu.empty(tensor.shape, tensor) for tensor in direction])
+        each(direction, lambda weight: cpu.empty(weight.shape, weight))
         for direction in (weights if need_dweights else ())
     ]
     cpu.kernels().recurrent_backward(

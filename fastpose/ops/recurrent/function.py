@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastpose.ops.recurrent import layers, onnx, reference, stock, traced
-from fastpose.ops.recurrent.scan import FrozenWeights, Kernels, Outputs, Scan, Stack
+from fastpose.ops.recurrent.scan import FrozenWeights, Kernels, Outputs, Scan, Stack, each
 from fastpose.runtime import backend
 from fastpose.runtime.derivatives import check_unchanged, needs_reference, reference_gradients, signature
 from fastpose.runtime.operators import is_exporting
@@ -79,7 +79,7 @@ def with_masks(scan: Scan, stack: Stack, dropout: float) -> Stack:
 
 
 def _widened(group: Any) -> Any:
-    return type(group)(*[None if tensor is None else tensor.float() for tensor in group])
+    return each(group, lambda tensor: tensor.float())
 
 
 def _working_stack(scan: Scan, stack: Stack) -> Stack:
@@ -103,7 +103,7 @@ def _in_working_dtype(
     outputs = run(scan, with_masks(scan, _working_stack(scan, stack), dropout), keep_cells)
     if outputs.y.dtype == scan.dtype:
         return outputs
-    return Outputs._make([None if tensor is None else tensor.to(scan.dtype) for tensor in outputs])
+    return each(outputs, lambda tensor: tensor.to(scan.dtype))
 
 
 def _run_kernels(scan: Scan, stack: Stack, keep_cells: bool) -> Outputs:

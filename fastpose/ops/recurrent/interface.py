@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastpose.ops.recurrent import function, sequences, shortcut
 from fastpose.ops.recurrent.checks import autocast_dtype, checked, require_tensor
-from fastpose.ops.recurrent.scan import FrozenWeights, Scan, Stack, State, Weights
+from fastpose.ops.recurrent.scan import FrozenWeights, Scan, Stack, State, Weights, each
 from fastpose.ops.recurrent.sequences import Lengths, Rows
 
 
@@ -118,7 +118,7 @@ def run_sequence(
     else:
         results = [sequences.to_padded(tensor, input, rows, network.batch_first) for tensor in per_step]
     if unbatched:
-        final = State(*[None if state is None else state.squeeze(1) for state in final])
+        final = each(final, lambda state: state.squeeze(1))
     return *_sequence_results(results[0], *final), *results[1:]
 
 
@@ -131,7 +131,7 @@ def _reordered(states: State, order: Tensor | None, batch: int) -> State:
         return states
     if order.shape != (batch,):
         raise RuntimeError(f"a packed input of {batch} sequences has {order.numel()} sorted_indices")
-    return State(*[None if state is None else state.index_select(1, order) for state in states])
+    return each(states, lambda state: state.index_select(1, order))
 
 
 def _single_step(input: Tensor) -> Rows:
@@ -179,9 +179,7 @@ def frozen(network: Network) -> Network:
     assert like is not None
     _, stack, _ = _prepare(network, _single_step(like.new_empty(0, network.inputs)), [])
     # Aliases keep the shapes that were checked, whatever is later assigned to `.data`.
-    aliases = (
-        Weights(*[None if tensor is None else tensor.detach() for tensor in entry]) for entry in stack.weights
-    )
+    aliases = (each(entry, Tensor.detach) for entry in stack.weights)
     return network._replace(weights=FrozenWeights(aliases))
 
 

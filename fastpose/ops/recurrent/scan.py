@@ -4,9 +4,9 @@ Sequences travel as matrices with one row per step and batch entry, time-major. 
 units, G gates and P outputs per direction (`proj_size`, else H), a layer maps (rows, I) to (rows, D * P).
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -96,6 +96,15 @@ class Outputs(NamedTuple):
     h: Tensor
     c: Tensor | None
     cells: Tensor | None  # (rows, D * H), of the last layer
+
+
+Group = TypeVar("Group", Weights, State, Outputs)
+
+
+def each(group: Group, change: Callable[[Tensor], Tensor]) -> Group:
+    """The group with `change` applied to every tensor that it has."""
+    changed: list[Any] = [None if tensor is None else change(tensor) for tensor in group]
+    return type(group)(*changed)
 
 
 class Kernels(Protocol):
