@@ -25,6 +25,12 @@ constexpr int vector_bytes = 16, vector_registers = 32;
 constexpr int vector_bytes = 16, vector_registers = 16;
 #endif
 
+#ifdef __FP_FAST_FMAF
+constexpr bool fuses_multiply_add = true;
+#else
+constexpr bool fuses_multiply_add = false;
+#endif
+
 using Index = std::int64_t;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }

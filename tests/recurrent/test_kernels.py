@@ -106,6 +106,18 @@ def test_gates_saturated_by_the_input(isa, cell):
     assert_matches_torch(layer, 30 * torch.randn(20, 16, 40), random_state(layer, 16))
 
 
+def test_gate_functions_are_within_a_few_units_in_the_last_place(isa):
+    z = torch.cat([torch.linspace(-60, 60, 20001), torch.logspace(-30, 1, 999)])
+    shut, wide = torch.full_like(z, -torch.inf), torch.full_like(z, torch.inf)
+    # The new cell is sigmoid(f) c + sigmoid(i) tanh(g), which leaves either function alone.
+    for gates, c, exact in (
+        ([shut, z, z, z], 1, z.double().sigmoid()),
+        ([wide, z, z, z], 0, z.double().tanh()),
+    ):
+        _, found = fastpose.functional.lstm_cell(torch.cat(gates), torch.full_like(z, c))
+        torch.testing.assert_close(found.double(), exact, rtol=4e-7, atol=1e-37)
+
+
 def test_small_activations_keep_their_relative_accuracy(isa):
     assert_matches_torch(fastpose.nn.LSTM(9, 21, bias=False), 1e-6 * torch.randn(6, 3, 9))
 
