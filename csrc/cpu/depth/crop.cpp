@@ -5,9 +5,12 @@
 #include <cstddef>
 #include <vector>
 
+#include "cpu/storage.h"
+
 namespace fastpose {
 namespace {
 
+using storage::Floats, storage::Integers, storage::lanes_within;
 using Depth = std::uint16_t;
 
 // From about 5,000 pixels, to the nearest 16 mm; 0 if all are holes.
@@ -64,49 +67,49 @@ void resample_depth(std::uintptr_t address, int height, int width, double left, 
                     std::uintptr_t out_address, int rows, int columns) {
   const Depth* frame = reinterpret_cast<const Depth*>(address);
   float* out = reinterpret_cast<float*>(out_address);
-  std::fill_n(out, std::size_t(rows) * columns, 0.0f);
   near = std::max(near, 0.5f);
-
   std::vector<Footprint> across;
-  std::vector<float> shares;
+  across.reserve(columns);
   int first = width, last = 0;
   for (int column = 0; column < columns; ++column) {
     const Footprint& cell = across.emplace_back(left, cell_width, column, width);
-    for (int x = cell.first; x < cell.last; ++x) shares.push_back(cell.share(x));
     first = std::min(first, cell.first), last = std::max(last, cell.last);
   }
-  if (first >= last) return;
 
-  std::vector<float> lines(2 * std::size_t(width));
-  float* __restrict sums = lines.data();
-  float* __restrict covers = sums + width;
-  for (int row = 0; row < rows; ++row, out += columns) {
-    const Footprint down(top, cell_height, row, height);
-    if (down.first >= down.last) continue;
-    std::fill(sums + first, sums + last, 0.0f);
-    std::fill(covers + first, covers + last, 0.0f);
-    for (int y = down.first; y < down.last; ++y) {
-      const Depth* line = frame + std::size_t(y) * width;
-      const float share = down.share(y);
-      for (int x = first; x < last; ++x) {
-        const float depth = line[x], weight = ((depth >= near) & (depth <= far)) ? share : 0.0f;
-        sums[x] += weight * (origin - depth), covers[x] += weight;
+  // A band has a row of cells for each lane. Its sums down the frame are transposed, so that those across it are
+  // vectors too.
+  constexpr int n = lanes<float>;
+  const Index span = round_up(std::max(last - first, 0), n);
+  std::vector<Floats> lines(2 * span);
+  Floats *const sums = lines.data(), *const covers = sums + span;
+  for (int band = 0; band < rows; band += n) {
+    const int band_rows = lanes_within(rows - band);
+    for (int row = 0; row < band_rows; ++row) {
+      const Footprint down(top, cell_height, band + row, height);
+      for (int x = 0; x < last - first; x += n) {
+        Floats sum{}, cover{};
+        for (int y = down.first; y < down.last; ++y) {
+          const auto pixels = storage::load_widened(frame + std::size_t(y) * width + first + x, lanes_within(last - first - x));
+          const Floats depth = __builtin_convertvector((Integers)pixels, Floats);
+          const Floats weight = depth >= near ? (depth <= far ? splat(down.share(y)) : Floats{}) : Floats{};
+          sum += weight * (origin - depth), cover += weight;
+        }
+        sums[x + row] = sum, covers[x + row] = cover;
       }
     }
-    // Most of a row's cells lie to either side of the person.
-    int begin = first, end = last;
-    while (begin < end && covers[begin] == 0) ++begin;
-    while (begin < end && covers[end - 1] == 0) --end;
-    const float* share = shares.data();
-    for (int column = 0; begin < end && column < columns; ++column) {
-      if (across[column].last <= begin || across[column].first >= end) {
-        share += across[column].last - across[column].first;
-        continue;
+    for (Index x = 0; x < 2 * span; x += n) transpose(&lines[x]);
+    for (int start = 0; start < columns; start += n) {
+      const int count = lanes_within(columns - start);
+      Floats cells[n] = {};
+      for (int i = 0; i < count; ++i) {
+        const Footprint& cell = across[start + i];
+        Floats sum{}, cover{};
+        for (int x = cell.first; x < cell.last; ++x)
+          sum += cell.share(x) * sums[x - first], cover += cell.share(x) * covers[x - first];
+        cells[i] = cover > least_cover ? sum / cover * gain : Floats{};
       }
-      float sum = 0, cover = 0;
-      for (int x = across[column].first; x < across[column].last; ++x, ++share)
-        sum += *share * sums[x], cover += *share * covers[x];
-      if (cover > least_cover) out[column] = sum / cover * gain;
+      transpose(cells);
+      for (int row = 0; row < band_rows; ++row) store(out + std::size_t(band + row) * columns + start, cells[row], count);
     }
   }
 }
