@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import fastpose
+from fastpose.nn.standardise import Standardise
 
 
 class _Recurrent(nn.Module):
@@ -46,6 +47,8 @@ def rebuilt(model: nn.Module) -> nn.Module:
         return _Recurrent(model)
     if isinstance(model, fastpose.nn.Linear):
         model.__class__ = nn.Linear  # type: ignore[assignment]
+    if isinstance(model, Standardise):
+        model.__class__ = nn.BatchNorm2d  # type: ignore[assignment]
     for name, child in model.named_children():
         setattr(model, name, rebuilt(child))
     return model

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -54,7 +55,9 @@ void* allocate(std::size_t bytes) {
 
 Workspace::Workspace(std::size_t bytes) : bytes_(bytes), capacity_(bytes) {
   if (!bytes) return;
-  {
+  if (bytes <= inline_bytes) {
+    data_ = inline_ + -reinterpret_cast<std::uintptr_t>(inline_) % 64;
+  } else {
     const std::lock_guard lock(pool.mutex);
     const auto fit = pool.idle.lower_bound(capacity_);
     if (fit != pool.idle.end() && fit->first / 2 <= capacity_) {
@@ -74,7 +77,7 @@ Workspace::Workspace(std::size_t bytes) : bytes_(bytes), capacity_(bytes) {
 }
 
 Workspace::~Workspace() {
-  if (!data_) return;
+  if (bytes_ <= inline_bytes) return;
   const std::lock_guard lock(pool.mutex);
   pool.used_bytes -= capacity_;
   if (capacity_ > idle_limit) {

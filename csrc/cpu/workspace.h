@@ -27,8 +27,16 @@ class Workspace {
   static void poison(bool on);
 
  private:
+  // A tiny call takes a dozen small blocks, and the pool's lock would cost more than its arithmetic.
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr std::size_t inline_bytes = 0;
+#else
+  static constexpr std::size_t inline_bytes = 2176;
+#endif
+
   void* data_ = nullptr;
   std::size_t bytes_, capacity_;
+  char inline_[inline_bytes + 64];
 };
 
 }  // namespace fastpose

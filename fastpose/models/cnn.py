@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastpose.nn import ConvReluPool, Linear
+from fastpose.nn.standardise import Standardise
 
 CROP_SHAPE = (120, 60)
 FEATURES = 1024
@@ -26,8 +27,7 @@ class Trunk(nn.Module):
             ConvReluPool(*sizes, dropout=0.0 if index else dropout) for index, sizes in enumerate(_STAGES)
         )
         self.norms = nn.ModuleList(
-            nn.BatchNorm2d(channels, affine=False) if standardise else nn.Identity()
-            for _, channels, _ in _STAGES
+            Standardise(channels) if standardise else nn.Identity() for _, channels, _ in _STAGES
         )
         self.dense = Linear(_POOLED_PIXELS * _STAGES[-1][1], FEATURES)
 
@@ -42,9 +42,8 @@ class Trunk(nn.Module):
         """Exact in evaluation mode, since no layer pads its input."""
         for index, layer in enumerate([*self.stages[1:], self.dense]):
             norm = self.norms[index]
-            if not isinstance(norm, nn.BatchNorm2d):
+            if not isinstance(norm, Standardise):
                 continue
-            assert norm.running_mean is not None and norm.running_var is not None
             weight, bias = layer.get_parameter("weight"), layer.get_parameter("bias")
             channels_last = (
                 weight.movedim(1, -1) if weight.ndim == 4 else weight.view(len(weight), _POOLED_PIXELS, -1)

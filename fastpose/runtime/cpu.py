@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 _POOLED_ELEMENTS = 1 << 16
+_EXCHANGE = Tensor.__dlpack_c_exchange_api__
 
 _forced: str | None = None
 
@@ -54,7 +56,7 @@ def _load(isa: str) -> ModuleType:
 
 
 def kernels() -> ModuleType:
-    return _load(instruction_set())
+    return _load(_forced or instruction_sets()[0])
 
 
 class _Notes(threading.local):
@@ -98,6 +100,35 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
         if elements < _POOLED_ELEMENTS
         else workspace(elements, like.dtype).resize_(shape)
     )
+
+
+def empty_like(like: Tensor) -> Tensor:
+    """As `empty`, for a contiguous tensor's own shape."""
+    return torch.empty_like(like) if like.numel() < _POOLED_ELEMENTS else empty(like.shape, like)
+
+
+def channels_last(shape: Sequence[int]) -> tuple[int, int, int, int]:
+    """The strides of that layout."""
+    _, channels, height, width = shape
+    return height * width * channels, 1, width * channels, channels
+
+
+def empty_maps(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Channels-last, and no view, so that autograd lets it be changed in place."""
+    return empty(shape, torch.empty(0, dtype=dtype, device="cpu")).as_strided_(shape, channels_last(shape))
+
+
+def activations(tensor: Tensor) -> tuple[int, bool]:
+    """A float32 or bfloat16 tensor as csrc/cpu/storage.h takes it."""
+    return tensor.data_ptr(), tensor.dtype == torch.bfloat16
+
+
+def survey(tensors: tuple[Any, ...]) -> tuple[bytes, list[int], bool] | None:
+    """A key to their dtypes and shapes, their addresses, and whether any requires a gradient.
+
+    None unless the kernels are built and each is None or an ordinary, contiguous CPU tensor with memory.
+    """
+    return kernels().survey(_EXCHANGE, Tensor, Parameter, tensors) if instruction_sets() else None
 
 
 def address(tensor: Tensor | None) -> int:

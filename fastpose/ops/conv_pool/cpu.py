@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from fastpose.ops.conv_pool.plan import Gradients, NotFiniteError, Packed, Plan, channels_last
+from fastpose.ops.conv_pool.plan import Gradients, NotFiniteError, Packed, Plan
 from fastpose.runtime import cpu
 
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -46,11 +46,6 @@ def _paired(plan: Plan) -> bool:
     return plan.dtype == torch.bfloat16 and cpu.kernels().conv_pool.can_pair(plan.shape)
 
 
-def _empty(size: tuple[int, int, int, int], dtype: torch.dtype) -> Tensor:
-    """Channels-last, and no view, so that autograd lets it be changed in place."""
-    return cpu.empty(size, torch.empty(0, dtype=dtype, device="cpu")).as_strided_(size, channels_last(size))
-
-
 def _dense(tensor: Tensor, last: bool) -> Tensor:
     layout = torch.channels_last if last else torch.contiguous_format
     return tensor.contiguous(memory_format=layout)
@@ -62,10 +57,6 @@ def _dense_input(plan: Plan, input: Tensor) -> Tensor:
 
 def _dense_weight(weight: Tensor) -> Tensor:
     return _dense(weight.float(), weight.is_contiguous(memory_format=torch.channels_last))
-
-
-def _activations(tensor: Tensor) -> tuple[int, bool]:
-    return tensor.data_ptr(), tensor.dtype == torch.bfloat16
 
 
 def _weight(tensor: Tensor | None) -> tuple[int, bool]:
@@ -95,19 +86,19 @@ def forward(
     input = _dense_input(plan, input)
     bias = None if bias is None else _dense(bias.float(), False)
     seed = int(torch.randint(1 << 62, (), device="cpu")) if plan.dropout else 0
-    out = _empty(plan.shape.output, plan.dtype)
-    winners = _empty(plan.shape.output, torch.uint8) if training else None
+    out = cpu.empty_maps(plan.shape.output, plan.dtype)
+    winners = cpu.empty_maps(plan.shape.output, torch.uint8) if training else None
     finite = cpu.launch(
         cpu.kernels().conv_pool.forward,
         plan.shape,
-        _activations(input),
+        cpu.activations(input),
         filters.data_ptr(),
         paired,
         cpu.address(bias),
         plan.dropout,
         plan.scale,
         seed,
-        _activations(out),
+        cpu.activations(out),
         cpu.address(winners),
         torch.get_num_threads(),
     )
@@ -121,15 +112,15 @@ def backward(
 ) -> Gradients:
     native, shape, threads = cpu.kernels().conv_pool, plan.shape, torch.get_num_threads()
     weight, winners, dout = _dense_weight(weight), _dense(winners, True), _dense(dout, True)
-    cotangent = _activations(dout), winners.data_ptr(), plan.scale
-    dinput = _empty(shape.input, input.dtype) if needed[0] else None
+    cotangent = cpu.activations(dout), winners.data_ptr(), plan.scale
+    dinput = cpu.empty_maps(shape.input, input.dtype) if needed[0] else None
     dweight = torch.empty_like(weight) if needed[1] else None
     dbias = weight.new_empty(shape.filters) if needed[2] else None
     if dweight is not None or dbias is not None:
         input = _dense_input(plan, input)
         native.weight_gradient(
-            shape, _activations(input), *cotangent, _weight(dweight), cpu.address(dbias), threads
+            shape, cpu.activations(input), *cotangent, _weight(dweight), cpu.address(dbias), threads
         )
     if dinput is not None:
-        native.input_gradient(shape, _weight(weight), *cotangent, _activations(dinput), threads)
+        native.input_gradient(shape, _weight(weight), *cotangent, cpu.activations(dinput), threads)
     return dinput, dweight, dbias

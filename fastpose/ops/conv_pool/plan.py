@@ -94,12 +94,6 @@ class Kernels(Protocol):
     ) -> Gradients: ...
 
 
-def channels_last(size: Sequence[int]) -> tuple[int, int, int, int]:
-    """The strides of that layout."""
-    _, channels, height, width = size
-    return height * width * channels, 1, width * channels, channels
-
-
 def checked_padding(padding: int | Sequence[int]) -> tuple[int, int]:
     pair = tuple(padding) if isinstance(padding, (tuple, list)) else (padding, padding)
     if len(pair) != 2 or not all(

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastpose.ops.conv_pool import cpu, reference
-from fastpose.ops.conv_pool.plan import NotFiniteError, Plan, channels_last, make_plan
+from fastpose.ops.conv_pool.plan import NotFiniteError, Plan, make_plan
 from fastpose.runtime import cpu as builds
+from fastpose.runtime.cpu import channels_last
 from fastpose.runtime.operators import Pass, define_passes, is_exporting
 
 _BUILT = builds.refusal() is None

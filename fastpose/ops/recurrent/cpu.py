@@ -14,8 +14,8 @@ from fastpose.runtime import cpu
 from fastpose.runtime.cpu import address
 
 
-def _weight_addresses(weights: Sequence[Weights]) -> list[list[int]]:
-    return [[0 if tensor is None else tensor.data_ptr() for tensor in direction] for direction in weights]
+def _weight_addresses(weights: Sequence[Weights]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for direction in weights for tensor in direction]
 
 
 def _state_addresses(scan: Scan, layer: int, state: State) -> tuple[int, int]:
@@ -58,7 +58,7 @@ def splits(scan: Scan, x: Tensor, weights: Weights, backward: bool = False) -> t
     return _splits(scan[:6], x.shape[1], absent, backward, torch.get_num_threads())
 
 
-def addresses_and_packing(kernels: ModuleType, weights: Sequence[Weights]) -> tuple[list[list[int]], Any]:
+def addresses_and_packing(kernels: ModuleType, weights: Sequence[Weights]) -> tuple[list[int], Any]:
     if type(weights) is not FrozenWeights:
         return _weight_addresses(weights), None
     if kernels not in weights.derived:
@@ -158,11 +158,8 @@ def backward(
     need_dx: bool,
     need_dweights: bool,
 ) -> tuple[Tensor | None, list[Weights]]:
-    dx = cpu.empty(x.shape, x) if need_dx else None
-    dweights = [
-        each(direction, lambda weight: cpu.empty(weight.shape, weight))
-        for direction in (weights if need_dweights else ())
-    ]
+    dx = cpu.empty_like(x) if need_dx else None
+    dweights = [each(direction, cpu.empty_like) for direction in (weights if need_dweights else ())]
     cpu.kernels().recurrent_backward(
         shape(scan, x),
         splits(scan, x, weights[0], backward=True)[0],

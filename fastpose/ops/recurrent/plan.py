@@ -9,9 +9,10 @@ SLICE_GRANULE = 16  # hidden units; csrc/cpu/recurrent/worker.h cuts at the same
 _MULTIPLY = 0.5  # for each row
 _READ_FROM_L2, _READ_FROM_L3 = 1.0, 2.5  # at each step, however few the rows
 _PACK, _ADD_GRADIENT = 6.0, 8.0  # once per call
+_ROWS_UNPACKED = 4  # as in csrc/cpu/gemm.cpp
 _L2_WEIGHTS = 200_000
 _MEET, _EXCHANGE = 700, 25  # a team's barrier, and 16 numbers of h that cross between cores
-_WAKE_THREADS = 12_000
+_WAKE_THREADS, _WAKE_FOR_GRADIENTS = 36_000, 150_000  # gradients also have to leave the other core's cache
 
 
 class Split(NamedTuple):
@@ -44,14 +45,16 @@ def _cycles(work: Work, split: Split) -> float:
         + projection * rows * _MULTIPLY
         + 16 * work.gates * width * rows
     )
-    setup = (recurrent + projection) * _PACK
+    packs = work.backward or rows * work.steps > _ROWS_UNPACKED
+    setup = (recurrent + projection) * (_PACK if packs else _READ_FROM_L2)
     if split.slices > 1:
         step += _MEET + _EXCHANGE * rows * work.outputs / SLICE_GRANULE
     if work.backward:
         step += (recurrent + projection) * rows * _MULTIPLY
         setup += (recurrent + projection) * _ADD_GRADIENT * (split.groups > 1)
     turns = ceil(work.directions * split.groups * split.slices / split.threads)
-    return turns * (setup + work.steps * step) + _WAKE_THREADS * (split.threads > 1)
+    wake = _WAKE_FOR_GRADIENTS if work.backward else _WAKE_THREADS
+    return turns * (setup + work.steps * step) + wake * (split.threads > 1)
 
 
 def split_work(work: Work, threads: int) -> Split:

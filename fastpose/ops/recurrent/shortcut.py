@@ -5,8 +5,8 @@ in training. This path hands the caller's tensors to the kernel as they are, wit
 """
 
 from collections.abc import Sequence
-from itertools import chain
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,22 +14,22 @@ from torch import Tensor
 from fastpose.ops.recurrent import cpu, reference
 from fastpose.ops.recurrent.scan import FrozenWeights, Scan, Stack, State, Weights
 from fastpose.runtime import backend
-from fastpose.runtime.cpu import address, empty, kernels, launch, refusal
+from fastpose.runtime.cpu import address, empty, empty_like, kernels, launch, survey
 from fastpose.runtime.derivatives import check_unchanged, needs_reference, reference_gradients, signature
 
 _MOST_ROWS, _MOST_KEPT = 256, 1024
-_ORDINARY = (Tensor, torch.nn.Parameter)
-_FIELDS = len(Weights._fields)
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     key: tuple[Any, ...]
-    tensors: Sequence[Any]  # as in Stack.flatten(), short of any frozen weights
+    tensors: tuple[Any, ...]  # as in Stack.flatten(), short of any frozen weights
     addresses: list[int]
     train: bool
 
 
-class Known(NamedTuple):
+@dataclass(slots=True)
+class Known:
     scan: Scan
     shape: tuple[Any, ...]
     splits: tuple[Any, ...]
@@ -57,33 +57,19 @@ def identify(settings: tuple[Any, ...], x: Any, h: Any, c: Any, weights: Sequenc
     ):
         return None
     frozen = weights.signature if type(weights) is FrozenWeights else None
-    tensors = (x, h, c) if frozen else (x, h, c, *chain(*weights))
-    key: list[Any] = [settings, frozen, torch.get_num_threads()]
-    addresses, train = [], False
-    for tensor in tensors:
-        if tensor is None:
-            key.append(None)
-            addresses.append(0)
-            continue
-        if type(tensor) not in _ORDINARY or not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
-            return None
-        if not (start := tensor.data_ptr()):
-            return None
-        train = train or tensor.requires_grad
-        key.append((tensor.shape, tensor.dtype))
-        addresses.append(start)
-    train = train and torch.is_grad_enabled()
-    directions = settings[0]
-    return (
-        None
-        if train and (frozen or len(weights) > directions)
-        else Call(tuple(key), tensors, addresses, train)
-    )
+    tensors: tuple[Any, ...] = (x, h, c) if frozen else sum(weights, (x, h, c))
+    if not (found := survey(tensors)):
+        return None
+    layout, addresses, learns = found
+    train, directions = learns and torch.is_grad_enabled(), settings[0]
+    if train and (frozen or len(weights) > directions):
+        return None
+    return Call((layout, settings, frozen, torch.get_num_threads()), tensors, addresses, train)
 
 
 def learn(call: Call, scan: Scan, stack: Stack, states: tuple[int, ...] | None) -> Known | None:
     """Note that the call is valid. `states` is the final states' shape less its last axis, or None for a cell."""
-    if refusal() or scan.dtype not in (torch.float32, torch.float64) or stack.x.shape[0] > _MOST_ROWS:
+    if scan.dtype not in (torch.float32, torch.float64) or stack.x.shape[0] > _MOST_ROWS:
         return None
     if len(known) >= _MOST_KEPT:
         known.clear()
@@ -102,10 +88,6 @@ def learn(call: Call, scan: Scan, stack: Stack, states: tuple[int, ...] | None) 
     return learned
 
 
-def _by_direction(addresses: list[int]) -> list[list[int]]:
-    return [addresses[start : start + _FIELDS] for start in range(3, len(addresses), _FIELDS)]
-
-
 def _forward(call: Call, plan: Known, weights: Any, saved: Tensor | None) -> tuple[Any, ...]:
     x, module = call.tensors[0], kernels()
     y = x.new_empty(*plan.y)
@@ -114,9 +96,10 @@ def _forward(call: Call, plan: Known, weights: Any, saved: Tensor | None) -> tup
     if type(weights) is FrozenWeights:
         rows, packed = cpu.addresses_and_packing(module, weights)
     else:
-        rows, packed = _by_direction(call.addresses), None
+        rows, packed = call.addresses[3:], None
     start = y.data_ptr()
-    io = *call.addresses[:3], start, 0, address(h) or start, address(c), address(saved), plan.saved_size
+    final = start if h is None else h.data_ptr(), 0 if c is None else c.data_ptr()
+    io = *call.addresses[:3], start, 0, *final, 0 if saved is None else saved.data_ptr(), plan.saved_size
     launch(module.recurrent_forward, plan.shape, *plan.splits, rows, packed, io)
     return y, h, c
 
@@ -136,7 +119,7 @@ class ShortRecurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, plan: Known, *tensors: Tensor) -> Any:
         saved = empty((plan.saved_size,), tensors[0])
-        ctx.plan = plan
+        ctx.plan, ctx.layout = plan, call.key[0]
         ctx.save_for_backward(*tensors, saved)
         ctx.set_materialize_grads(False)
         return _forward(call, plan, None, saved)
@@ -144,8 +127,15 @@ class ShortRecurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         plan, needed = ctx.plan, ctx.needs_input_grad[2:]
-        *tensors, saved = ctx.saved_tensors
-        check_unchanged(tensors, plan.signature)
+        held = ctx.saved_tensors
+        tensors, saved = held[:-1], held[-1].contiguous()
+        if (found := survey(tensors)) and found[0] == ctx.layout:
+            inputs = found[1]
+        else:
+            check_unchanged(tensors, plan.signature)
+            # A hook may have handed them back in another layout.
+            tensors = [None if x is None else x.contiguous() for x in tensors]
+            inputs = list(map(address, tensors))
         if needs_reference(cotangents):
             return (
                 None,
@@ -153,17 +143,15 @@ class ShortRecurrence(torch.autograd.Function):
                 *reference_gradients(lambda *x: _by_reference(plan, *x), tensors, needed, cotangents),
             )
         # The kernel fills the gradients of all weights or of none.
-        wanted = *needed[:3], *[any(needed[3:])] * (len(needed) - 3)
+        learns = any(needed[3:])
         gradients = [
-            empty(x.shape, x) if x is not None and want else None
-            for x, want in zip(tensors, wanted, strict=True)
+            empty_like(x) if x is not None and wanted else None
+            for x, wanted in zip(tensors, needed[:3] + (learns,) * (len(needed) - 3), strict=True)
         ]
-        dense = [None if x is None else x.contiguous() for x in (saved, *cotangents, *tensors)]
-        kept, dy, dh, dc, *inputs = map(address, dense)
-        outputs = list(map(address, gradients))
-        io = inputs[0], kept, plan.saved_size, dy, 0, dh, dc, *outputs[:3]
-        dweights = _by_direction(outputs) if wanted[3] else []
-        kernels().recurrent_backward(plan.shape, plan.backward_split, _by_direction(inputs), dweights, io)
+        dense = [None if x is None else x.contiguous() for x in cotangents]
+        dy, dh, dc, *outputs = [0 if x is None else x.data_ptr() for x in dense + gradients]
+        io = inputs[0], saved.data_ptr(), plan.saved_size, dy, 0, dh, dc, *outputs[:3]
+        kernels().recurrent_backward(plan.shape, plan.backward_split, inputs[3:], outputs[3:] * learns, io)
         return None, None, *gradients
 
 
