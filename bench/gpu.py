@@ -89,6 +89,8 @@ class Session:
         for tool, stage in sanitizers.items():
             result = stage.finish(deadline)
             log = (self.scratch / f"{tool}.log").read_text(errors="replace")
+            if "Device not supported" in log:
+                result["outcome"] = "skipped: compute-sanitizer does not support this device"
             self.record(tool, result | {"summary": re.findall(r"(?:ERROR|RACECHECK) SUMMARY.*", log)})
 
     def _start_sanitizers(self) -> dict[str, Stage]:

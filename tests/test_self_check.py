@@ -38,6 +38,15 @@ def test_a_failure_to_compile_is_named_and_only_auto_warns(recwarn):
     assert not recwarn
 
 
+def test_a_shortage_of_memory_is_no_verdict():
+    def compare(generator):
+        raise RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")
+
+    with pytest.raises(RuntimeError, match="OUT_OF_MEMORY"):
+        self_check.refusal("crowded", 0, compare, 1e-4)
+    assert self_check.refusal("crowded", 0, comparison(0, []), 1e-4) is None
+
+
 def test_the_comparison_can_differentiate_under_inference_mode():
     def compare(generator):
         x = torch.rand(3, generator=generator).requires_grad_()

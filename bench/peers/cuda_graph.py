@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from bench.case import Contender, Runner
+from fastpose.runtime.graph import without_collection
 
 
 def captured(contender: Contender) -> Contender:
@@ -26,7 +27,7 @@ def _capture(contender: Contender) -> Runner:
             with runner.context():
                 runner.call()
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph, stream=stream), runner.context():
+    with without_collection(), torch.cuda.graph(graph, stream=stream), runner.context():
         outputs = runner.call()
 
     def replay(owner_of_the_inputs: Runner = runner) -> Sequence[Any]:

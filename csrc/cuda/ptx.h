@@ -192,6 +192,7 @@ FASTPOSE_MATH void expect_bytes(Mailbox* mailbox, int bytes) {
 }
 
 // Waits for the end of round number `round`, which must be the current round or the one before.
+// It acquires at the block's scope: all that it guards is shared memory, and the cluster's would also empty the L1 cache.
 FASTPOSE_MATH void wait_for_round(Mailbox* mailbox, int round) {
   asm volatile(
       "{\n.reg .pred done;\nwaiting:\n"

@@ -17,6 +17,7 @@ _DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloa
 # Pedantic, because torch's handle would otherwise apply the flag of torch.mm.
 _COMPUTE_32F, _COMPUTE_32F_PEDANTIC, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 69, 70, 77
 _DEFAULT_ALGORITHM = -1
+_NO_REDUCED_PRECISION_REDUCTION = 16  # A long sum may otherwise be split into parts that meet in 16 bits.
 _FLOATS, _DOUBLES = (ctypes.c_float * 2)(0, 1), (ctypes.c_double * 2)(0, 1)
 
 
@@ -31,7 +32,15 @@ def _gemm_ex() -> Callable[..., int]:
 
 def _call(device: torch.device, arguments: tuple[int, ...], _kept_alive: object) -> None:
     with torch.cuda.device(device):
-        status = _gemm_ex()(torch.cuda.current_blas_handle(), *arguments)
+        handle, libraries, mode = (
+            ctypes.c_void_p(torch.cuda.current_blas_handle()),
+            torch_libraries(),
+            ctypes.c_int(),
+        )
+        libraries.cublasGetMathMode(handle, ctypes.byref(mode))
+        libraries.cublasSetMathMode(handle, _NO_REDUCED_PRECISION_REDUCTION)
+        status = _gemm_ex()(handle, *arguments)
+        libraries.cublasSetMathMode(handle, mode)
     if status:
         raise RuntimeError(f"cublasGemmEx failed with status {status}")
 

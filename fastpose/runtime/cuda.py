@@ -17,11 +17,14 @@ from fastpose.runtime.nvrtc import Field, Variant
 _FORMATS = {"int": "i", "long long": "q", "float": "f", "double": "d"}
 _MAX_DYNAMIC_SHARED_SIZE_BYTES, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 8, 14  # of CUfunction_attribute
 PORTABLE_CLUSTER = 8
-MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
 
 
 @cache
@@ -36,7 +39,6 @@ class Limits(NamedTuple):
     arch: int  # 90 for compute capability 9.0
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
-    l2_bytes: int
 
     @property
     def cluster(self) -> int:
@@ -120,6 +122,9 @@ class Card:
 
     def kernels(self, variants: Sequence[Variant]) -> list[Kernel]:
         """Several at once, compiled side by side."""
+        # Pools take no more work once the main thread has returned.
+        if self._kernels.keys() >= set(variants) or not threading.main_thread().is_alive():
+            return list(map(self.kernel, variants))
         with ThreadPoolExecutor() as pool:
             return list(pool.map(self.kernel, variants))
 
@@ -128,10 +133,6 @@ class Card:
 
     def image(self, variant: Variant) -> bytes:
         return nvrtc.compile_variant(variant, self.limits.arch).cubin
-
-    def capturing(self) -> bool:
-        """Whether a CUDA graph is recording this card's current stream."""
-        return self.in_context(torch.cuda.is_current_stream_capturing)
 
     def in_context(self, call: Callable[..., Any], *args: Any) -> Any:
         """Call the driver for this card. The thread may be on another one or, if it is new, on none."""
@@ -152,7 +153,6 @@ def _open(index: int) -> Card:
         arch=10 * properties.major + properties.minor,
         multiprocessors=properties.multi_processor_count,
         shared_bytes=properties.shared_memory_per_block_optin,
-        l2_bytes=properties.L2_cache_size,
     )
     outer = cupy.driver.ctxGetCurrent()
     cupy.runtime.setDevice(index)  # Binds the primary context, which is torch's too.

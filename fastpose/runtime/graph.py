@@ -6,8 +6,10 @@ with the first of them to go.
 """
 
 import ctypes
+import gc
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,6 +29,18 @@ def _new_stream() -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(handle.value)
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """The collector may find a dead graph, and destroying one aborts any capture in that thread."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 class Graph:
     """`record` captures a function that has run before. `play` queues its work again, on the current stream."""
 
@@ -40,7 +54,7 @@ class Graph:
         # Waiting for a value would abort the capture, which leaves torch's allocator and generator unusable.
         with ValuesUnread():
             function()
-        with torch.cuda.device(self._device):
+        with torch.cuda.device(self._device), without_collection():
             side = self._idle.pop() if self._idle else _new_stream()
             # The first gives the caller its stream back even after a failed capture, which the second does not.
             with (

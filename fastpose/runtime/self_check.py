@@ -1,5 +1,6 @@
 """Compares each GPU kernel variant with its reference once, since users own cards that we never see."""
 
+import re
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable
@@ -15,19 +16,25 @@ Comparison = Callable[[torch.Generator], Iterable[tuple[Tensor, Tensor]]]
 _verdicts: dict[Hashable, str | None] = {}
 _warned: set[Hashable] = set()
 _lock = threading.RLock()
+_SHORT_OF_MEMORY = re.compile("out.of.memory|ALLOC_FAILED", re.IGNORECASE)  # as the driver and cuBLAS say it
+
+
+def is_put_off() -> bool:
+    """No comparison can run during graph capture or tracing."""
+    return torch.compiler.is_compiling() or (
+        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    )
 
 
 def refusal(name: str, variant: Hashable, compare: Comparison, tolerance: float) -> str | None:
     """Why the kernel `name` must not be used: it fails to compile or to match. Under "auto" this warns once.
 
     `variant` tells apart everything that is compiled separately, the device included. `tolerance` is a share
-    of each expected tensor's largest value. During graph capture or tracing the check is put off.
+    of each expected tensor's largest value. It is None while the check `is_put_off`.
     """
     key = name, variant
     if key not in _verdicts:
-        if torch.compiler.is_compiling() or (
-            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        ):
+        if is_put_off():
             return None
         with _lock:
             if key not in _verdicts:
@@ -59,8 +66,8 @@ def _check(name: str, compare: Comparison, tolerance: float) -> str | None:
                     return (
                         f"the {name} kernel is off by {error:.3g} on this GPU, where {allowed:.3g} is allowed"
                     )
-    except torch.OutOfMemoryError:
-        raise  # Says nothing about the kernel, so the next call checks again.
     except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) or _SHORT_OF_MEMORY.search(str(error)):
+            raise  # Says nothing about the kernel, so the next call checks again.
         return f"the {name} kernel failed on this GPU: {type(error).__name__}: {error}"
     return None

@@ -107,7 +107,9 @@ class Driver:
         self.launchKernel(variant, x, y, z, *rest, 0)
 
     def launchKernel(self, variant, x, y, z, threads, rows, layers, shared_bytes, stream, parameters, extra):
-        assert all(0 < size <= most for size, most in zip((x, y, z), cuda.MAX_GRID, strict=True)), (x, y, z)
+        assert all(
+            0 < size <= most for size, most in zip((x, y, z), (2**31 - 1, 65535, 65535), strict=True)
+        ), (x, y, z)
         assert x % variant.cluster == 0 and threads <= 1024 and rows == layers == 1
         assert shared_bytes <= self.attributes[variant, 8] <= self.limits.shared_bytes
         assert variant.cluster <= (16 if (variant, 14) in self.attributes else 8)
@@ -173,9 +175,6 @@ class EmulatedCard(cuda.Card):
     def image(self, variant):
         _library(variant, self.limits.arch)
         return variant
-
-    def capturing(self):
-        return self.recording
 
 
 @contextmanager

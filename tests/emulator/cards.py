@@ -12,11 +12,11 @@ from fastpose.runtime import nvrtc
 from fastpose.runtime.cuda import Limits
 
 CARDS = {
-    "T4": Limits(75, 40, 64 << 10, 4 << 20),
-    "A100": Limits(80, 108, 163 << 10, 40 << 20),
-    "RTX4090": Limits(89, 128, 99 << 10, 72 << 20),
-    "H100": Limits(90, 132, 227 << 10, 50 << 20),
-    "RTX5090": Limits(120, 170, 99 << 10, 96 << 20),
+    "T4": Limits(75, 40, 64 << 10),
+    "A100": Limits(80, 108, 163 << 10),
+    "RTX4090": Limits(89, 128, 99 << 10),
+    "H100": Limits(90, 132, 227 << 10),
+    "RTX5090": Limits(120, 170, 99 << 10),
 }
 
 

@@ -99,4 +99,5 @@ def test_torch_links_the_entry_points_that_we_call():
         pytest.skip("needs a CUDA build of torch")
     # A null handle is refused with CUBLAS_STATUS_NOT_INITIALIZED before anything else is looked at.
     assert cublas._gemm_ex()(*[0] * 19) == 1
-    assert hasattr(cuda.torch_libraries(), "cudaStreamCreateWithFlags")
+    for name in ("cudaStreamCreateWithFlags", "cublasGetMathMode", "cublasSetMathMode"):
+        assert hasattr(cuda.torch_libraries(), name)

@@ -10,7 +10,7 @@ from fastpose.ops.recurrent import gpu_check
 from fastpose.ops.recurrent.gpu_plan import Layer, Tuning
 from fastpose.ops.recurrent.gpu_program import Program
 from fastpose.ops.recurrent.scan import Scan, Weights, saved_width
-from fastpose.runtime import cuda, tuning
+from fastpose.runtime import cuda, self_check, tuning
 
 _programs: dict[tuple[Any, ...], Program] = {}
 _checked: set[Program] = set()
@@ -53,8 +53,7 @@ def refusal(scan: Scan, x: Tensor, weights: Sequence[Weights]) -> str | None:
     if not program.plan and choices.scan != "stepwise" and (choices.scan or choices.exchange or choices.team):
         return f"the layer does not fit {choices}"
     reason = gpu_check.refusal(program, x.device)
-    # During capture the check is put off.
-    if reason is None and not program.card.capturing():
+    if reason is None and not self_check.is_put_off():
         _checked.add(program)
     return reason
 

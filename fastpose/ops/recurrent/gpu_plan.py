@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fastpose.ops.recurrent.scan import GATES
-from fastpose.runtime.cuda import Limits, ceil_div
+from fastpose.runtime.cuda import Limits, ceil_div, round_up
 from fastpose.runtime.nvrtc import Constant, Variant
 
 
@@ -124,10 +124,6 @@ def is_data_centre(limits: Limits) -> bool:
     return limits.arch in (80, 90, 100, 103)
 
 
-def _round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
-
-
 def _tile(height: int, depth: int, team: Team) -> Tiling:
     tiles, chunks = ceil_div(height, 16), ceil_div(depth * team.operand_bytes, 64)
     splits = [count for count in (1, 2, 4, 8, 16) if count <= team.warps]
@@ -164,7 +160,7 @@ def _lay_out(layer: Layer, team: Team, backward: bool, capacity: int) -> Pass | 
         tiling = _tile(whole, sliced, team) if backward else _tile(sliced, whole, team)
         row_bytes = max(tiling.splits * tiling.chunks * 64, 0 if backward else gathered * team.operand_bytes)
         # Both strides keep the lanes that go to shared memory together on different banks.
-        row_bytes = _round_up(row_bytes - 64, 128) + 64
+        row_bytes = round_up(row_bytes - 64, 128) + 64
         sum_stride = team.warps // tiling.splits * tiling.tiles * 16 + 4
         held = min(free, tiling.tiles * tiling.chunks)
         strides = row_bytes // team.operand_bytes, sum_stride
@@ -243,7 +239,7 @@ def _team_sizes(layer: Layer, weight_bytes: int, limits: Limits) -> Iterator[tup
     yield "block", 1
 
     # A smaller grid team exchanges less. Start where the slices are easy, or where two teams just fill the card.
-    widths = range(_round_up(layer.hidden, 8) - 8, 0, -8)
+    widths = range(round_up(layer.hidden, 8) - 8, 0, -8)
     sizes = sorted({ceil_div(layer.hidden, units) for units in widths})
     halves = [size for size in sizes if size <= limits.multiprocessors // 2]
     first = min([size for size in halves if weight_bytes <= size * _EASY_SLICE] + halves[-1:], default=0)
@@ -259,7 +255,7 @@ def plan_resident(layer: Layer, limits: Limits, tuning: Tuning) -> Resident | No
     operand_bytes = (layer.dtype if tensor_cores else layer.real).itemsize
     weights = (GATES[layer.cell] + layer.projects) * layer.hidden * layer.outputs
     for exchange, size in _team_sizes(layer, weights * operand_bytes, limits):
-        units = _round_up(ceil_div(layer.hidden, size), 8)
+        units = round_up(ceil_div(layer.hidden, size), 8)
         if tuning.exchange in ("", exchange) and tuning.team in (0, size) and units <= 32 * tuning.warps:
             team = Team(exchange, size, units, tuning.warps, tensor_cores, operand_bytes)
             forward, backward = (

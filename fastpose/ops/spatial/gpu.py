@@ -79,7 +79,7 @@ def refusal(plan: Plan, heatmaps: Tensor, weight: Tensor) -> str | None:
         return None
     variant = weight.device, card.limits, found.variants, current(Tuning)
     reason = self_check.refusal("spatial-model", variant, partial(_compare, plan, weight), 2e-3)
-    found.trusted = reason is None and not card.capturing()  # Capture puts the check off.
+    found.trusted = reason is None and not self_check.is_put_off()
     return reason
 
 

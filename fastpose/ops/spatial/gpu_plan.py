@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fastpose.ops.spatial.plan import Axis, Plan
-from fastpose.runtime.cuda import Limits, ceil_div
+from fastpose.runtime.cuda import Limits, ceil_div, round_up
 from fastpose.runtime.nvrtc import Constant, Variant
 
 
@@ -49,10 +49,6 @@ _REDO_BYTES = 96 << 20  # of scratch, beyond which fewer blocks share the redo
 
 Grid = tuple[int, int, int]
 Sizes = tuple[int, int, int]  # samples, joints, sources
-
-
-def _round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 def _factorings(length: int, largest: int) -> Iterator[tuple[int, ...]]:
@@ -97,7 +93,7 @@ class Transform(NamedTuple):
     @property
     def record(self) -> int:
         """The entries of a stored spectrum (csrc/cuda/spatial/pairs.h)."""
-        return _round_up(self.height * self.width + 2, _RECORD_ALIGNMENT)
+        return round_up(self.height * self.width + 2, _RECORD_ALIGNMENT)
 
     @property
     def record_bytes(self) -> int:
@@ -115,7 +111,7 @@ class Transform(NamedTuple):
 def _even_tiles(lines: int, most: int) -> int:
     """The size of tiles that split `lines` evenly, in half warps where there is room."""
     step = 16 if most >= 16 else 1
-    return min(lines, _round_up(ceil_div(lines, ceil_div(lines, most // step * step)), step))
+    return min(lines, round_up(ceil_div(lines, ceil_div(lines, most // step * step)), step))
 
 
 def plan_transform(
@@ -172,7 +168,7 @@ def _layout(rows: Axis, columns: Axis) -> tuple[tuple[str, Constant], ...]:
 
 def _partial_entries(rows: Axis, columns: Axis) -> int:
     """The size of a group's partial sum and the 16 bytes of its verdict, in whole cache lines."""
-    return _round_up(rows.size * columns.size + 4, 32)
+    return round_up(rows.size * columns.size + 4, 32)
 
 
 def transform_variants(
