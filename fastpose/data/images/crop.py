@@ -42,6 +42,11 @@ class View(NamedTuple):
     def middle(self) -> np.ndarray:
         return (np.array(self.shape[::-1]) - 1) / 2
 
+    @property
+    def turn(self) -> float:
+        """The angle by which the picture's downward direction leans to the right in the crop, in radians."""
+        return math.atan2(*np.linalg.solve(self.axes, [0, 1]))
+
     def to_picture(self, xy: np.ndarray) -> np.ndarray:
         return (xy - self.middle) @ self.axes.T + self.centre
 

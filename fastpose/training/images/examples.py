@@ -28,6 +28,7 @@ class Step(NamedTuple):
 class Batch(NamedTuple):
     crops: Tensor  # (N, 3, H, W)
     points: Tensor  # (N, J + 1, 2) in crop pixels: the joints, then the torso; NaN where unknown
+    turns: Tensor  # (N,) of each crop's view
 
 
 def shuffled_steps(count: int, batch: int, rng: np.random.Generator) -> list[Step]:
@@ -77,22 +78,22 @@ class ImageExamples:
         }
 
     def batch(self, step: Step) -> Batch:
-        rng, crops, points = np.random.default_rng(step.seed), [], []
+        rng, crops, drawn = np.random.default_rng(step.seed), [], []
         with torch.autocast("cpu", enabled=False):
             for at in step.people.tolist():
                 view, xy = self._drawn(at, rng)
                 crops.append(self._patch(at).crop(view))
-                points.append(xy)
+                drawn.append((view, xy))
             changed = self.augmentation.occlude(self.augmentation.recolour(torch.stack(crops), rng), rng)
-        return Batch(changed, torch.from_numpy(np.array(points, np.float32)))
+        return Batch(changed, *_labels(drawn))
 
-    def points(self, people: np.ndarray, rng: np.random.Generator) -> Tensor:
-        """Those of a batch, without the work of cropping it."""
-        return torch.from_numpy(np.array([self._drawn(at, rng)[1] for at in people.tolist()], np.float32))
+    def labels(self, people: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """The points and turns of a batch, without the work of cropping it."""
+        return _labels([self._drawn(at, rng) for at in people.tolist()])
 
     def _drawn(self, at: int, rng: np.random.Generator) -> tuple[View, np.ndarray]:
         view, mirrored = self.augmentation.view(self._patch(at).view, rng)
-        return view, view.to_crop(self._points[at][self.mirror] if mirrored else self._points[at])
+        return view, self._points[at][self.mirror] if mirrored else self._points[at]
 
     @cached_property
     def checks(self) -> Batch | None:
@@ -105,8 +106,13 @@ class ImageExamples:
             patch = self._read(self.validation, at)
             crops.append(patch.crop())
             views.append(patch.view)
-        points = [view.to_crop(xy) for view, xy in zip(views, _points(self.validation), strict=True)]
-        return Batch(torch.stack(crops), torch.from_numpy(np.array(points, np.float32)))
+        return Batch(torch.stack(crops), *_labels(list(zip(views, _points(self.validation), strict=True))))
+
+
+def _labels(people: list[tuple[View, np.ndarray]]) -> tuple[Tensor, Tensor]:
+    """From each one's view, and points in the picture."""
+    points = np.array([view.to_crop(xy) for view, xy in people], np.float32)
+    return torch.from_numpy(points), torch.tensor([view.turn for view, _ in people], dtype=torch.float32)
 
 
 def _points(data: ImageSet) -> np.ndarray:

@@ -10,16 +10,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fastpose.evaluation.images.pck import curve, relative_errors
 from fastpose.functional import heatmap_loss, spatial_softmax
 from fastpose.inference.images.run import BEFORE_JOINT
 from fastpose.inference.run import write_tensors
 from fastpose.models.backbone import BackboneDetector
-from fastpose.models.detector import STRIDE
 from fastpose.models.tompson import PoseNetwork
 from fastpose.training.images.examples import ImageExamples, Step, shuffled_steps
+from fastpose.training.images.moved_maps import flipped_and_scaled, moved, moved_points, straightening
 from fastpose.training.images.recipe import ImageRecipe
 from fastpose.training.muon import Muon
 from fastpose.training.stage import Stage
@@ -122,7 +121,8 @@ class _ImageStage(Stage):
     def _mass(self) -> float:
         return 2 * math.pi * self.recipe.sigma**2
 
-    def spatial_loss(self, heat: Tensor, points: Tensor, targets: Tensor) -> Tensor:
+    def spatial_loss(self, heat: Tensor, points: Tensor) -> Tensor:
+        targets = self.model.targets(points[:, :-1])
         hidden = torch.rand(len(points), 1, device=self.device) < _TORSO_HIDDEN
         energies = self.model.refine(heat, points[:, -1].masked_fill(hidden, math.nan))
         # The paper's raw energies leave float32's range, so its loss sees them at the targets' scale.
@@ -157,7 +157,7 @@ class DetectorStage(_ImageStage):
         return self.detector_rates(self.recipe.learning_rate)
 
     def forward(self, step: Step) -> Tensor:
-        crops, points = (tensor.to(self.device) for tensor in self.examples.batch(step))
+        crops, points, _ = (tensor.to(self.device) for tensor in self.examples.batch(step))
         return self.map_loss(self.model.detector(crops), self.model.targets(points[:, :-1])) + self.penalty()
 
     def locate(self, crops: Tensor) -> Tensor:
@@ -170,7 +170,8 @@ class _PriorStage(_ImageStage):
         if not self.model.has_priors:
             rng = np.random.default_rng(self.recipe.seed)
             people = rng.permutation(len(self.examples.training))[:_HISTOGRAM_PEOPLE]
-            points = self.examples.points(np.tile(people, _STORED_PASSES), rng)
+            points, turns = self.examples.labels(np.tile(people, _STORED_PASSES), rng)
+            points = moved_points(points, straightening(turns), self.examples.shape)
             self.model.init_priors(points if self.recipe.torso else points[:, :-1])
 
 
@@ -193,16 +194,15 @@ class SpatialStage(_PriorStage):
         row = [
             ("maps", np.float16, (architecture.joints, *architecture.map_shape)),
             ("points", np.float32, (architecture.joints + 1, 2)),
+            ("turns", np.float32, ()),
         ]
         rng = np.random.default_rng(self.recipe.seed)
         with tempfile.TemporaryFile(dir=self.folder) as file, torch.no_grad():
             for step in chain.from_iterable(_ImageStage.epoch(self, rng) for _ in count()):
-                crops, points = self.examples.batch(step)
+                crops, points, turns = self.examples.batch(step)
                 rows = np.empty(batch, row)
-                rows["maps"], rows["points"] = (
-                    self.model.detector(crops.to(self.device)).float().cpu().numpy(),
-                    points.numpy(),
-                )
+                rows["maps"] = self.model.detector(crops.to(self.device)).float().cpu().numpy()
+                rows["points"], rows["turns"] = points.numpy(), turns.numpy()
                 file.write(rows.tobytes())
                 if (stored := stored + batch) >= wanted or spent() > _STORING_TIME:
                     break
@@ -214,32 +214,13 @@ class SpatialStage(_PriorStage):
 
     def forward(self, step: Step) -> Tensor:
         rows, rng = self.stored[step.people], np.random.default_rng(step.seed)
-        maps, points = (torch.from_numpy(rows[name].copy()).to(self.device) for name in ("maps", "points"))
+        maps, points, turns = (
+            torch.from_numpy(rows[name].copy()).to(self.device) for name in rows.dtype.names
+        )
         mirrored = rng.random(len(rows)) < self.examples.augmentation.mirror
         scales = np.exp(self.recipe.scale / 2 * rng.uniform(-1, 1, len(rows)))
-        heat, points = flipped_and_scaled(
-            self.model.heat(maps), points, self.examples.mirror, mirrored, scales
-        )
-        return self.spatial_loss(heat, points, self.model.targets(points[:, :-1]))
-
-
-def flipped_and_scaled(
-    heat: Tensor, points: Tensor, mirror: Sequence[int], mirrored: np.ndarray, scales: np.ndarray
-) -> tuple[Tensor, Tensor]:
-    """Maps (N, J, H, W) and their points (N, J + 1, 2) in crop pixels, each changed about the centre."""
-    factors = torch.from_numpy(np.stack([np.where(mirrored, -scales, scales), scales], 1)).to(points)
-    order = torch.from_numpy(np.where(mirrored[:, None], mirror, range(len(mirror)))).to(points.device)
-    rows = torch.arange(len(heat), device=points.device)[:, None]
-    with torch.autocast(heat.device.type, enabled=False):
-        grid = F.affine_grid(
-            F.pad(torch.diag_embed(1 / factors), (0, 1)), list(heat.shape), align_corners=False
-        )
-        heat = (
-            F.grid_sample(heat[rows, order[:, :-1]], grid, align_corners=False)
-            / factors[:, 1, None, None, None] ** 2
-        )
-    middle = (STRIDE * points.new_tensor(heat.shape[:1:-1]) - 1) / 2
-    return heat, (points[rows, order] - middle) * factors[:, None] + middle
+        changes = self.examples.mirror, torch.from_numpy(mirrored), torch.from_numpy(scales)
+        return self.spatial_loss(*flipped_and_scaled(self.model.heat(maps), points, turns, *changes))
 
 
 class JointStage(_PriorStage):
@@ -258,9 +239,9 @@ class JointStage(_PriorStage):
             write_tensors(self.folder / BEFORE_JOINT, self.model.state_dict())
 
     def forward(self, step: Step) -> Tensor:
-        crops, points = (tensor.to(self.device) for tensor in self.examples.batch(step))
+        crops, points, turns = (tensor.to(self.device) for tensor in self.examples.batch(step))
         detected, targets = self.model.detector(crops), self.model.targets(points[:, :-1])
-        loss = self.spatial_loss(self.model.heat(detected), points, targets)
+        loss = self.spatial_loss(*moved(self.model.heat(detected), points, straightening(turns)))
         return loss + _DETECTOR_LOSS * self.map_loss(detected, targets) + self.penalty()
 
 
