@@ -7,6 +7,7 @@ import torch
 
 from fastpose.inference.run import holds_image_model
 from fastpose.models.names import IMAGE_MODELS, MODELS
+from fastpose.runtime.devices import choose_device, choose_precision
 
 Folder = str | PathLike[str]
 
@@ -61,9 +62,7 @@ def load(
     from fastpose.inference.images.run import ImageRun
 
     _refuse("images", camera=camera, region=region, background=background)
-    return ImageEstimator(
-        ImageRun.read(run), estimator.choose_device(device), estimator.choose_precision(precision)
-    )
+    return ImageEstimator(ImageRun.read(run), choose_device(device), choose_precision(precision))
 
 
 def evaluate(

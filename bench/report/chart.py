@@ -19,9 +19,9 @@ _COLOURS = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#9
 _STYLE: Any = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "fastpose", "text.parse_math": False}
 
 
-def draw(run: Run, format: str = "svg") -> bytes | None:
+def draw(run: Run) -> bytes | None:
     """The headline sets, or else the first one. None if nothing was timed beside a peer."""
-    contested = [match for match in matches(run.timings) if match.speedup and not match.shows_cost]
+    contested = [match for match in matches(run.timings) if match.contested]
     sets = grouped(contested, lambda match: match.ours.set)
     if not sets:
         return None
@@ -44,9 +44,7 @@ def draw(run: Run, format: str = "svg") -> bytes | None:
             machine = run.facts.get("cuda:0", machine)
         axes.set_xlabel(f"Speed-up over the fastest peer, on {machine}")
         picture = io.BytesIO()
-        figure.savefig(
-            picture, format=format, metadata={"Date": None, "Creator": None} if format == "svg" else None
-        )
+        figure.savefig(picture, format="svg", metadata={"Date": None, "Creator": None})
     return picture.getvalue()
 
 

@@ -72,6 +72,10 @@ class Match(NamedTuple):
         return self.best.seconds / self.ours.seconds if self.best else None
 
     @property
+    def contested(self) -> bool:
+        return bool(self.speedup) and not self.shows_cost
+
+    @property
     def shows_cost(self) -> bool:
         """Whether the other side is our own layer doing less, and so no peer."""
         return self.best is not None and self.best.role == "baseline"

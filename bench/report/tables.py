@@ -73,7 +73,7 @@ def _machine(run: Run) -> Iterator[str]:
 
 def _means(run: Run, found: Sequence[Match]) -> Iterator[str]:
     rows = []
-    for shared in series(match for match in found if match.speedup and not match.shows_cost):
+    for shared in series(match for match in found if match.contested):
         ours, league, _ = shared[0]
         rest = [match for match in shared if (run.share_of_limit(match.ours) or 0) < AT_THE_LIMIT]
         bound = len(shared) - len(rest)
@@ -107,7 +107,7 @@ def _means(run: Run, found: Sequence[Match]) -> Iterator[str]:
 
 
 def _losses(found: Sequence[Match]) -> Iterator[str]:
-    contested = [(match.speedup, match) for match in found if match.speedup and not match.shows_cost]
+    contested = [(match.speedup, match) for match in found if match.speedup and match.contested]
     rows = [
         [
             *(match.ours.case, match.ours.setting, match.ours.contender, match.best.contender),

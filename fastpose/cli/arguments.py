@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Container, Sequence
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Any
 
 from fastpose.training.images.recipe import ImageRecipe
@@ -24,6 +25,12 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+
+
+def check_replaceable(args: argparse.Namespace, *paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if path.exists() and not args.overwrite:
+            raise FileExistsError(f"{path}: exists; give --overwrite to replace it")
 
 
 def _help(option: Field) -> str:

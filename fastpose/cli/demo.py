@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     import fastpose
     from fastpose.data.rendering import render
     from fastpose.evaluation.speed import compare
-    from fastpose.inference.estimator import choose_device
+    from fastpose.runtime.devices import choose_device
     from fastpose.training.lifecycle import check_unused
 
     names = (Path("fastpose-demo" + f"-{number}" * (number > 1)) for number in count(1))

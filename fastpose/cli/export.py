@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from fastpose.cli import arguments
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN")
@@ -16,8 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.out.exists() and not args.overwrite:
-        raise FileExistsError(f"{args.out}: exists; give --overwrite to replace it")
+    arguments.check_replaceable(args, args.out)
     from fastpose.inference.export import export
 
     export(args.run, args.out, lookahead=args.lookahead, clips=args.clips)

@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fastpose.cli import arguments
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -44,9 +46,7 @@ def predict(args: argparse.Namespace) -> None:
         raise ValueError(
             f"{error}; poses are written as {', '.join(SUFFIXES)}" if not table else error
         ) from None
-    for path in filter(None, (table, *drawn)):
-        if path.exists() and not args.overwrite:
-            raise FileExistsError(f"{path}: exists; give --overwrite to replace it")
+    arguments.check_replaceable(args, table, *drawn)
     settings = {name: getattr(args, name) for name in ("camera", "region", "background", "precision")}
     estimator = load(args.run, args.device, **settings)
     poses = estimator.predict_files(args.input, args.boxes or args.box, args.torso)

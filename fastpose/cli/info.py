@@ -16,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import torch
 
+    from fastpose.evaluation.summaries import two_columns
     from fastpose.runtime import cpu
 
     rows = {
@@ -40,9 +41,7 @@ def run(args: argparse.Namespace) -> None:
         ):
             explanation = fastpose.explain(layer.to(device), torch.zeros(shape, device=device))
             rows[f"{type(layer).__name__} on {device}"] = explanation
-    width = max(map(len, rows))
-    for name, value in rows.items():
-        print(f"{name:<{width}}  {value}")
+    print(two_columns(rows.items()))
 
 
 def _version(distribution: str) -> str:

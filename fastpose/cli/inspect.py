@@ -4,7 +4,7 @@ import argparse
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from fastpose.cli import images
+from fastpose.cli import arguments, images
 
 MAX_SAMPLES = 300
 _SIGNATURE = "fastpose inspect"
@@ -26,12 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help='only this recording, or those that match a pattern such as "s1/*"',
     )
-    add(
-        "--region",
-        metavar="L,T,R,B,NEAR,FAR",
-        help="keep only this box of pixels and range of metres, or one of them",
-    )
-    add("--background", type=Path, metavar="FRAME", help="depth of the empty scene, to remove the room")
+    arguments.add_room(parser)
 
 
 def _check_destination(path: Path) -> None:

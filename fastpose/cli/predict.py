@@ -1,6 +1,7 @@
 """`fastpose predict`."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from fastpose.cli import arguments, images
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     from fastpose.inference import overlay
     from fastpose.inference.estimator import load
     from fastpose.inference.poses import check_suffix
-    from fastpose.inference.run import holds_image_model
+    from fastpose.inference.run import Run, holds_image_model
 
     if holds_image_model(args.run):
         return images.predict(args)
@@ -51,10 +52,10 @@ def run(args: argparse.Namespace) -> None:
         check_suffix(table)
     if video:
         overlay.check_video(video)
-    for path in filter(None, (table, video)):
-        if path.exists() and not args.overwrite:
-            raise FileExistsError(f"{path}: exists; give --overwrite to replace it")
+    arguments.check_replaceable(args, table, video)
     footage = data.open_footage(args.input)
+    if not (args.camera or args.region or args.background) and Run.read(args.run).confirms(footage):
+        footage = replace(footage, region=None, background=None)
     estimator = load(
         args.run,
         args.device,

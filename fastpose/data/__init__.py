@@ -1,10 +1,10 @@
 """Depth recordings: reading, cropping, augmenting, batching and drawing them. `rendering` makes new ones."""
 
-from fastpose.data.augment import Augmentation, mirror_image, mirror_points
+from fastpose.data.augment import Augmentation, mirror_points
 from fastpose.data.batches import Batch, CroppedSet
 from fastpose.data.camera import KINECT_CAMERA, Camera
 from fastpose.data.crop import Crop
-from fastpose.data.depth import resize_depth, to_millimetres
+from fastpose.data.depth import to_millimetres
 from fastpose.data.drawing import contact_sheet, draw_depth, draw_skeleton
 from fastpose.data.errors import DataError
 from fastpose.data.opening import Footage, as_background, as_camera, open_data_set, open_footage
@@ -36,12 +36,10 @@ __all__ = [
     "contact_sheet",
     "draw_depth",
     "draw_skeleton",
-    "mirror_image",
     "mirror_points",
-    "open_data_set",
+    "open",
     "open_footage",
     "persistent_batches",
-    "resize_depth",
     "shuffled_batches",
     "to_millimetres",
     "windows",

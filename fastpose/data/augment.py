@@ -25,6 +25,7 @@ class Augmentation:
 
     `scale` changes the person's size, `stretch` their width and height on top of it, both relatively. `shift` moves
     the crop, in metres. `tilt` adds depth per metre to the right (and 0.4 of it downwards), much as a turn would.
+    `warp` is the strength of a smooth distortion of the body, which at 1 moves its parts by about 3 cm.
     """
 
     mirror: float = 0.5
@@ -32,10 +33,11 @@ class Augmentation:
     shift: float = 0.05
     stretch: float = 0.0
     tilt: float = 0.0
+    warp: float = 0.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not 0 <= value <= (limit := 1 if name == "mirror" else 0.5):
+            if not 0 <= value <= (limit := {"mirror": 1, "warp": 2}.get(name, 0.5)):
                 raise ValueError(f"augmentation's {name} must be from 0 to {limit}, got {value}")
 
     def choose(self, draws: np.ndarray) -> Changes:
@@ -47,13 +49,8 @@ class Augmentation:
         return Changes(draws[:, 0] < self.mirror, scale, self.shift * signed[:, 2:5], tilt)
 
 
-def mirror_points(points: np.ndarray, skeleton: Skeleton, about: float = 0.0) -> np.ndarray:
-    """(..., J, 2 or 3) points reflected in x = `about`, with left and right joints exchanged."""
+def mirror_points(points: np.ndarray, skeleton: Skeleton) -> np.ndarray:
+    """(..., J, 2 or 3) points reflected in x = 0, with left and right joints exchanged."""
     mirrored = points[..., skeleton.mirror, :]
-    mirrored[..., 0] = 2 * about - mirrored[..., 0]
+    mirrored[..., 0] *= -1
     return mirrored
-
-
-def mirror_image(image: np.ndarray, pixels: np.ndarray, skeleton: Skeleton) -> tuple[np.ndarray, np.ndarray]:
-    """An (H, W) or (H, W, C) image and its (J, 2) joints, seen in a mirror."""
-    return image[:, ::-1], mirror_points(pixels, skeleton, (image.shape[1] - 1) / 2)

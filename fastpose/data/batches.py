@@ -16,6 +16,7 @@ from fastpose.data.augment import Augmentation, mirror_points
 from fastpose.data.crop import Crop
 from fastpose.data.errors import naming
 from fastpose.data.recording import DataSet
+from fastpose.data.warp import warp
 from fastpose.data.workers import in_threads
 
 _PATCH = np.dtype([("offset", np.int64), *((name, np.int32) for name in ("height", "width", "left", "top"))])
@@ -87,6 +88,10 @@ class CroppedSet:
             crop.tilt(images, targets, changes.tilt)
         mask = np.isfinite(targets).all(-1)
         targets[~mask] = 0
-        return Batch(
+        batch = Batch(
             *map(torch.from_numpy, (images, targets, mask, windows["length"].copy(), windows["start"] == 0))
         )
+        if not (augmentation and augmentation.warp):
+            return batch
+        warped, moved = warp(batch.images, batch.targets, crop, augmentation.warp, windows["draws"])
+        return batch._replace(images=warped, targets=moved * batch.mask[..., None])

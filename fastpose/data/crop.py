@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fastpose.data.camera import Camera
-from fastpose.data.depth import check_millimetres
+from fastpose.data.depth import check_millimetres, resample
 from fastpose.data.errors import DataError
 from fastpose.data.recording import DataSet
 from fastpose.data.room import Region
@@ -71,8 +71,10 @@ class Crop:
         mirror: bool = False,
         corner: tuple[int, int] = (0, 0),
     ) -> None:
-        """Write the crop around `centre` to float32 `out`. `frame` may be the part from (left, top) `corner` on."""
-        check_millimetres(frame)
+        """Write the crop around `centre` to float32 `out`. `frame` may be the part from (left, top) `corner` on.
+
+        For augmentation, `scale` enlarges the person along right, down and depth, and `mirror` flips them.
+        """
         if out.dtype != np.float32 or out.shape != self.shape or not out.flags.carray:
             raise ValueError(
                 f"out must be a contiguous float32 {self.shape} array, got {out.dtype} {out.shape}"
@@ -89,18 +91,7 @@ class Crop:
         reach = 1000 * self.reach / scale[2]
         near, far = 1000 * z - reach, 1000 * z + reach
         grid = left, top, width / self.shape[1], height / self.shape[0]
-        cpu.kernels().resample_depth(
-            frame.ctypes.data,
-            *frame.shape,
-            *grid,
-            near,
-            far,
-            _LEAST_COVER,
-            far,
-            1 / reach,
-            out.ctypes.data,
-            *self.shape,
-        )
+        resample(frame, grid, out, near, far, least_cover=_LEAST_COVER, origin=far, gain=1 / reach)
 
     def cut_person(self, frame: np.ndarray, camera: Camera, out: np.ndarray) -> np.ndarray:
         """`locate`, then `cut` around the centre, which it returns in float32."""
@@ -158,7 +149,7 @@ class Crop:
         wide = replace(self, reach=1.5)
         offsets, areas = [], []
         for recording in data.recordings[:: -(-len(data) // 40)]:
-            labelled = np.flatnonzero(np.isfinite(recording.joints).all(2).any(1))
+            labelled = np.flatnonzero(recording.labelled)
             for at in labelled[:: max(1, len(labelled) // 16)].tolist():
                 centre, area = wide.measure(recording.depth(at, at + 1)[0], recording.camera)
                 offsets.append(self.encode(recording.joints[at], np.array(centre), recording.camera))

@@ -10,6 +10,10 @@ FARTHEST = 65534  # millimetres; sensors write 65535 where they saw nothing
 
 def _unit(depth: np.ndarray, declared: float | None) -> float:
     whole = depth.dtype.kind != "f"
+    if (
+        whole and declared == 1
+    ):  # No sensor counts whole metres, so that unit is of the same frames as floats.
+        declared = None
     if whole and declared:
         return declared
     sample = depth.reshape(-1)[:: max(1, depth.size // 2000) | 1]
@@ -66,17 +70,29 @@ def check_millimetres(frame: np.ndarray) -> None:
         raise ValueError(f"frame must be a contiguous uint16 (H, W) array, got {frame.dtype} {frame.shape}")
 
 
+def resample(
+    frame: np.ndarray,
+    grid: tuple[float, float, float, float],
+    out: np.ndarray,
+    near: float,
+    far: float,
+    *,
+    least_cover: float,
+    origin: float,
+    gain: float,
+) -> None:
+    """Fills contiguous float32 `out` with `gain * (origin - depth)`, averaged over the depths from `near` to `far`.
+
+    `grid` is its left, top, cell width and cell height in pixels. A cell is 0 unless they fill `least_cover` of it.
+    """
+    check_millimetres(frame)
+    values = near, far, least_cover, origin, gain
+    cpu.kernels().resample_depth(frame.ctypes.data, *frame.shape, *grid, *values, out.ctypes.data, *out.shape)
+
+
 def shrink(frame: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """(H, W) millimetres at another size. Holes stay out of the averages; a pixel made only of holes is one."""
-    check_millimetres(frame)
     out = np.empty(shape, np.float32)
     grid = (0, 0, frame.shape[1] / shape[1], frame.shape[0] / shape[0])
-    cpu.kernels().resample_depth(
-        frame.ctypes.data, *frame.shape, *grid, 0, FARTHEST, 1e-6, 0, -1, out.ctypes.data, *shape
-    )
+    resample(frame, grid, out, 0, FARTHEST, least_cover=1e-6, origin=0, gain=-1)
     return np.rint(out).astype(np.uint16)
-
-
-def resize_depth(frame: np.ndarray, shape: tuple[int, int], unit: float | None = None) -> np.ndarray:
-    """(H, W) depth as the sensor gives it to float32 metres of `shape`, with 0 for holes."""
-    return shrink(to_millimetres(frame, unit), shape) / np.float32(1000)

@@ -1,7 +1,9 @@
 """Depth frames in single files and in folders of frames."""
 
+import re
 import threading
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from fastpose.data.errors import DataError, reading
 from fastpose.data.recording import Frames, natural_order
 
 FRAME_SUFFIXES = (".png", ".npy", ".tif", ".tiff")
+_TIMED = re.compile(r"(.*?)(\d+\.(\d+))(\D*)")
 
 
 def listing(folder: Path) -> list[Path]:
@@ -19,7 +22,12 @@ def listing(folder: Path) -> list[Path]:
 
 
 def frame_files(folder: Path) -> list[Path]:
-    return [file for file in listing(folder) if file.suffix.lower() in FRAME_SUFFIXES]
+    """In natural order, or by time if they are named like 17.25 and 17.5. A 17.10 among those marks a counter."""
+    files = [file for file in listing(folder) if file.suffix.lower() in FRAME_SUFFIXES]
+    times = {file: match for file in files if (match := _TIMED.fullmatch(file.stem))}
+    if len(times) < len(files) or any(match[3].endswith("0") and match[3] != "0" for match in times.values()):
+        return files
+    return sorted(files, key=lambda file: (natural_order(times[file][1]), Decimal(times[file][2])))
 
 
 def read_image(path: Path) -> np.ndarray:

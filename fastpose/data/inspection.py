@@ -15,9 +15,8 @@ from fastpose.data.recording import DataSet, Recording
 from fastpose.data.room import Region
 from fastpose.data.skeleton import Skeleton
 
-_AROUND = np.array(
-    list(product((-0.04, 0, 0.04), repeat=2))
-)  # metres beside a joint at which to look for skin
+# Metres beside a joint at which to look for skin.
+_AROUND = np.array(list(product((-0.04, 0, 0.04), repeat=2)))
 _AGREEING = 0.8
 _HEIGHT = 360
 
@@ -121,7 +120,7 @@ def draw_frame(recording: Recording, at: int, skeleton: Skeleton, crop: Crop) ->
 
 def draw_samples(data: DataSet, count: int, crop: Crop) -> Image.Image:
     """A sheet of `count` labelled frames, spread evenly over the data."""
-    usable = [np.flatnonzero(np.isfinite(recording.joints[..., 0]).any(1)) for recording in data]
+    usable = [np.flatnonzero(recording.labelled) for recording in data]
     if not any(map(len, usable)):
         usable = [np.arange(len(recording)) for recording in data]
     ends = np.cumsum(list(map(len, usable)))

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from fastpose.data.errors import DataError, reading
-from fastpose.data.skeleton import Skeleton
+from fastpose.data.skeleton import SKELETONS, Skeleton
 
 FILE_NAME = "joints.csv"
 _COLUMN = re.compile(r"(.+?)_?([xyz])(?:_(m|cm|mm))?")
 _FRAME = re.compile(r"frame(_?(id|idx|index|no|nr|num|number))?|file(_?name)?|image")
 _BLANK = {"", "na", "n/a", "#n/a", "null", "none", "-"}
+_KNOWN = {name for skeleton in SKELETONS.values() for name in skeleton.names}
 
 
 def plain_name(name: str) -> str:
@@ -60,9 +61,14 @@ def _joint_columns(
             units.add(match[3])
     if len(units := units - {None}) > 1:
         raise DataError(f"{path}: the columns mix the units {' and '.join(sorted(units))}")
-    # A lone "index" or "activity" is no joint.
+    # A lone "index" or "activity" is no joint. Nor, unless it is asked for, is a quaternion or a box's corner.
     found = {name: axes for name, axes in found.items() if len(axes) > 1}
-    skeleton = skeleton or Skeleton.from_names(list(found))
+    joints = [
+        name
+        for name, axes in found.items()
+        if name in _KNOWN or (len(axes) == 3 and not {f"{name}w", f"{name}_w"} & set(cells))
+    ]
+    skeleton = skeleton or Skeleton.from_names(joints or list(found))
     by_letters = {name.replace("_", ""): axes for name, axes in found.items()}
     columns = []
     for name in skeleton.names:
@@ -97,7 +103,7 @@ def read_labels(path: Path, skeleton: Skeleton | None = None) -> Labels:
         gap = 0
         for row in rows:
             place = f"{path}, line {above + rows.line_num}"
-            if not "".join(row).strip() or row[0].startswith("#"):
+            if not "".join(row).strip() or (row[0].startswith("#") and row[0].strip().lower() not in _BLANK):
                 # Without a frame column, a row of blank cells is an unlabelled frame, unless only blanks follow.
                 gap += frame_column is None and len(row) >= needed and not row[0]
                 continue

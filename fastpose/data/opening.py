@@ -95,13 +95,30 @@ def open_data_set(
         empty = room.background if background is None else as_background(background)
         with naming(Path(background) if isinstance(background, str | PathLike) else data.root):
             room = Room(room.camera, room.region if region is None else region, empty)
-    held_out = tuple(map(str, settings.table.get("test_subjects", data.test_subjects)))
-    if data.root.resolve() != settings.root.resolve():
-        held_out = tuple(subject for subject in held_out if subject in data.subjects)
+    # A part of a data set may lack them. In the whole, an unknown name stays, so that splitting by it fails.
+    whole = "test_subjects" in settings.table and data.root.resolve() == settings.root.resolve()
+    held_out = tuple(
+        name
+        for subject in settings.table.get("test_subjects", data.test_subjects)
+        for name in data.subjects_named(subject) or [str(subject)] * whole
+    )
     recordings = tuple(replace(recording, room=room) for recording in data)
     return replace(
         data, recordings=recordings, fps=settings.table.get("fps", data.fps), test_subjects=held_out
     )
+
+
+def as_data_set(
+    data: DataSet | str | PathLike[str],
+    region: RegionLike | None,
+    background: BackgroundLike | None,
+    skeleton: Skeleton | None = None,
+) -> DataSet:
+    if not isinstance(data, DataSet):
+        return open_data_set(data, skeleton=skeleton, region=region, background=background)
+    if region is not None or background is not None:
+        raise DataError("an open data set has its room already: give region and background to data.open")
+    return data.with_skeleton(skeleton) if skeleton else data
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,6 +54,11 @@ class Recording:
     def camera(self) -> Camera:
         return self.room.camera
 
+    @property
+    def labelled(self) -> np.ndarray:
+        """(T,) true where any joint has a label."""
+        return np.isfinite(self.joints).all(2).any(1)
+
     def depth(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """(T, H, W) uint16 millimetres with the room removed."""
         raw = self.frames.read(*slice(start, stop).indices(len(self))[:2])
@@ -113,15 +118,21 @@ class DataSet:
         return sorted({recording.subject for recording in self}, key=natural_order)
 
     def where(self, keep: Callable[[Recording], bool]) -> "DataSet":
-        return replace(self, recordings=tuple(filter(keep, self.recordings)))
+        kept = tuple(filter(keep, self.recordings))
+        gone = {recording.subject for recording in self} - {recording.subject for recording in kept}
+        return replace(
+            self, recordings=kept, test_subjects=tuple(s for s in self.test_subjects if s not in gone)
+        )
+
+    def subjects_named(self, subject: str | int) -> list[str]:
+        exact = [name for name in self.subjects if name == str(subject)]
+        return exact or [name for name in self.subjects if _subject_key(name) == _subject_key(subject)]
 
     def split(self, subjects: Iterable[str | int]) -> tuple["DataSet", "DataSet"]:
         """The other subjects' recordings, then those of `subjects`."""
         chosen: set[str] = set()
         for subject in subjects:
-            named = [name for name in self.subjects if name == str(subject)]
-            named = named or [name for name in self.subjects if _subject_key(name) == _subject_key(subject)]
-            if not named:
+            if not (named := self.subjects_named(subject)):
                 raise DataError(f"{self.root}: no subject {subject}; there are {', '.join(self.subjects)}")
             chosen.update(named)
         return self.where(lambda r: r.subject not in chosen), self.where(lambda r: r.subject in chosen)

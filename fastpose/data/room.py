@@ -1,7 +1,7 @@
 """Taking the room out of a frame, so that only the person is left."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,9 @@ class Region:
     def around(cls, joints: np.ndarray, camera: Camera) -> "Region":
         """The box and depth range that hold (..., 3) joints and the flesh on them."""
         points = joints.reshape(-1, 3)
-        points = points[np.isfinite(points).all(1)]
+        points = points[
+            (points @ camera.basis)[:, 2] >= 0.2
+        ]  # Neither unlabelled nor a stray behind the camera.
         (near, far), pixels = np.quantile((points @ camera.basis)[:, 2], (0, 0.9995)), camera.project(points)
         margin = 0.25 * camera.fx / near
         box = *(pixels.min(0) - margin), *np.minimum(pixels.max(0) + margin, (camera.width, camera.height))
@@ -98,6 +100,18 @@ class Room:
             farthest = np.minimum(farthest, inside)
         self._farthest = farthest
 
+    def seen_by(self, camera: Camera) -> "Room":
+        """This room if `camera` differs at most in its depth unit. Any other camera's has nothing removed."""
+        if camera == self.camera:
+            return self
+        if replace(camera, depth_unit=self.camera.depth_unit) != self.camera:
+            return Room(camera)
+        if self.background is None:
+            return Room(camera, self.region)
+        return Room(
+            camera, self.region, to_millimetres(self.background, self.camera.depth_unit) / np.float32(1000)
+        )
+
     def _millimetres(self, frames: np.ndarray, subject: str) -> np.ndarray:
         height, width = self.camera.height, self.camera.width
         if frames.ndim not in (2, 3) or frames.shape[-2:] != (height, width):
@@ -131,9 +145,8 @@ def _in_front_of(background: np.ndarray) -> np.ndarray:
     scene = np.where(np.isinf(scene), ndimage.minimum_filter(scene, 9), scene)
     jump = ndimage.minimum_filter(scene, 3)
     scene = np.minimum(np.where(jump < 0.95 * scene, jump, scene), 1e5)
-    margin = np.minimum(
-        20 + 5e-6 * scene**2, 0.05 * scene + 20
-    )  # sensor noise grows with the square of depth
+    # Sensor noise grows with the square of depth.
+    margin = np.minimum(20 + 5e-6 * scene**2, 0.05 * scene + 20)
     return np.clip(scene - margin, 0, FARTHEST).astype(np.uint16)
 
 

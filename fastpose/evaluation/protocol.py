@@ -26,5 +26,5 @@ def scored_recordings(run: Run, data: DataSet, subjects: Subjects | None) -> Dat
         held_out = set(run.training["split"]["held_out"])
         if len(found := data.where(lambda recording: fingerprint(recording) in held_out)):
             return found
-        subjects = [subject for subject in data.test_subjects if subject in data.subjects] or data.subjects
+        subjects = data.test_subjects or data.subjects
     return data.split(subject_names(subjects))[1]

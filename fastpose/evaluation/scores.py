@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastpose import data as datasets
 from fastpose.data import DataError, DataSet
-from fastpose.data.opening import BackgroundLike
+from fastpose.data.opening import BackgroundLike, as_data_set
 from fastpose.data.recording import natural_order
 from fastpose.data.room import RegionLike
 from fastpose.evaluation.protocol import fingerprint, scored_recordings, seen_by
 from fastpose.evaluation.subjects import Subjects
+from fastpose.evaluation.summaries import accuracy_curve, two_columns
 from fastpose.inference.estimator import load
 
 VERSION = 1
@@ -39,9 +39,7 @@ class Scores:
     per_action_mm: dict[str, float | None]
     thresholds_mm: list[int]
     accuracy: list[float]  # per cent within each threshold
-    uncertainty: (
-        dict[str, float] | None
-    )  # how a mixture-density head's expected error compares with the real one
+    uncertainty: dict[str, float] | None  # a mixture-density head's expected error against the real one
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -78,8 +76,7 @@ class Scores:
             for threshold, share in curve
             if threshold and threshold % 50 == 0
         ]
-        width = max(len(name) for name, _ in rows)
-        return "\n".join(f"{name:<{width}}  {value}".rstrip() for name, value in rows)
+        return two_columns(rows)
 
 
 def _mean(errors: np.ndarray) -> float | None:
@@ -106,9 +103,8 @@ def evaluate(
     """Score the run on `test_subjects`: by default those held out in training, or all of a data set new to it."""
     estimator = load(run, device, precision=precision)
     trained = estimator.run
-    if not isinstance(data, DataSet):
-        data = datasets.open(data, skeleton=trained.skeleton, region=region, background=background)
-    data = scored_recordings(trained, data.with_skeleton(trained.skeleton), test_subjects)
+    data = scored_recordings(trained, as_data_set(data, region, background, trained.skeleton), test_subjects)
+    overridden = region is None and background is None and any(trained.training["room_option"].values())
     by_action: dict[str, list[np.ndarray]] = defaultdict(list)
     in_order, expected, seen, seen_frames = [np.empty((0, len(trained.skeleton)))], [], seen_by(trained), 0
     own = {*trained.training["split"]["seen"], *trained.training["split"]["held_out"]}
@@ -117,7 +113,9 @@ def evaluate(
             continue
         # The data set that the run was trained on needs no --region or --background a second time.
         bare = recording.room.region is None and recording.room.background is None
-        same_room = bare and fingerprint(recording) in own and recording.camera == trained.camera
+        same_room = (
+            (bare or overridden) and fingerprint(recording) in own and recording.camera == trained.camera
+        )
         poses = estimator.track(recording.frames, None if same_room else recording.room)
         errors = joint_errors(poses.joints, recording.joints)
         by_action[recording.action].append(errors)
@@ -130,8 +128,7 @@ def evaluate(
         raise DataError(
             f"{data.root}: no frame of subjects {', '.join(data.subjects)} has both a person and labels"
         )
-    labelled = np.sort(errors[~np.isnan(errors)])
-    accuracy = (100 * np.searchsorted(labelled, THRESHOLDS_MM, side="right") / len(labelled)).tolist()
+    accuracy = accuracy_curve(errors, THRESHOLDS_MM)
     return Scores(
         model=trained.architecture.name,
         subjects=data.subjects,

@@ -22,40 +22,9 @@ from fastpose.inference.step import DepthStep, LookaheadStep, fold_norms, named_
 from fastpose.inference.stream import MAX_CAMERAS, MAX_LOOKAHEAD, Stream, checked_count
 from fastpose.models.depth import DepthModel
 from fastpose.nn.freeze import freeze
+from fastpose.runtime.devices import choose_device, choose_precision
 
-PRECISIONS = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-}
 DEFAULT_LOOKAHEAD = 5  # frames
-
-
-def choose_device(device: torch.device | str | None) -> torch.device:
-    """By default the GPU, if there is one."""
-    try:
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError:
-        raise ValueError(f"device must be like cpu, cuda or cuda:1, got {device!r}") from None
-    accelerator = (
-        torch.accelerator.current_accelerator(check_available=True) if chosen.type != "cpu" else None
-    )
-    found = (
-        accelerator
-        and accelerator.type == chosen.type
-        and (chosen.index or 0) < torch.accelerator.device_count()
-    )
-    if chosen.type != "cpu" and not found:
-        raise ValueError(f"this machine has no device {chosen}")
-    return chosen
-
-
-def choose_precision(precision: str | torch.dtype | None) -> torch.dtype:
-    dtype = precision if isinstance(precision, torch.dtype) else PRECISIONS.get(precision or "float32")
-    if dtype is None or dtype not in PRECISIONS.values():
-        raise ValueError(f'precision must be "float32" or "bfloat16", got {precision!r}')
-    return dtype
 
 
 def folded_model(run: Run) -> DepthModel:
@@ -101,6 +70,7 @@ class DepthView:
         self.shapes: Mapping[str, tuple[int, ...]] = {"crops": (1, *self.crop.shape)}
 
     def cut(self, frame: Any, out: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        """The place is the person's (3,) centre in metres, as `Crop.locate` gives it."""
         frame = _as_array(frame)
         if frame.ndim != 2 and _check_depth(
             frame.shape, "(H, W)", {3: ": a step takes one frame per camera"}
@@ -117,6 +87,7 @@ class DepthView:
         return centre
 
     def poses(self, outputs: Mapping[str, np.ndarray], place: np.ndarray) -> Poses:
+        """For one frame, or for T of them with (T, 3) places."""
         joints, axes = self.crop.decode(outputs["offsets"], place, self.room.camera), self.room.camera.axes
         if self.uncertain:
             return Poses(joints, self.names, outputs["scores"].copy(), outputs["uncertainty"].copy(), axes)
@@ -136,9 +107,8 @@ class Estimator:
 
     def __init__(self, run: Run, room: data.Room, device: torch.device, dtype: torch.dtype = torch.float32):
         self.run, self.room, self.device = run, room, device
-        self.dtype = (
-            torch.float32 if run.architecture.name == "forest" else dtype
-        )  # It has no products to speed up.
+        # A forest has no products to speed up.
+        self.dtype = torch.float32 if run.architecture.name == "forest" else dtype
         self.names = run.skeleton.names
         self.model = freeze(folded_model(run).to(device))
 
@@ -215,8 +185,7 @@ class Estimator:
     def _room_of(self, camera: CameraLike | data.Room) -> data.Room:
         if isinstance(camera, data.Room):
             return camera
-        camera = data.as_camera(camera, self.run.camera)
-        return self.room if camera == self.camera else data.Room(camera)
+        return self.room.seen_by(data.as_camera(camera, self.run.camera))
 
 
 def load(
@@ -237,7 +206,8 @@ def load(
     dtype = choose_precision(precision)
     trained = Run.read(run)
     seen_by = trained.camera if camera is None else data.as_camera(camera, trained.camera)
-    if seen_by == trained.camera and region is None and background is None:
-        region, background = trained.region, trained.background
-    room = data.Room(seen_by, region, data.as_background(background))
+    if region is None and background is None:
+        room = data.Room(trained.camera, trained.region, trained.background).seen_by(seen_by)
+    else:
+        room = data.Room(seen_by, region, data.as_background(background))
     return Estimator(trained, room, choose_device(device), dtype)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 import fastpose
-from fastpose.inference.atomic import atomic
 from fastpose.inference.estimator import depth_step, folded_model
 from fastpose.inference.run import Run, holds_image_model
 from fastpose.inference.step import DepthStep, LookaheadStep, Step
+from fastpose.runtime.atomic import atomic
 from fastpose.runtime.extras import require
 
 FORMAT, VERSION, METADATA_KEY, OPSET = "fastpose-export", 1, "fastpose", 18

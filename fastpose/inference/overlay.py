@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from fastpose import data
-from fastpose.inference.atomic import atomic
 from fastpose.inference.poses import Poses
+from fastpose.runtime.atomic import atomic
 from fastpose.runtime.extras import require
 
 CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9"}

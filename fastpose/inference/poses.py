@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastpose.inference.atomic import atomic
+from fastpose.runtime.atomic import atomic
 
 VERSION = 1
 SUFFIXES = (".csv", ".json", ".npz")
@@ -51,20 +51,12 @@ class Poses:
         return replace(self, **fields)
 
     @staticmethod
-    def _joined(join: Callable[..., np.ndarray], parts: Sequence["Poses"], axis: int) -> "Poses":
-        fields: dict[str, Any] = {
-            name: join([getattr(part, name) for part in parts], axis) for name in parts[0]._per_pose()
-        }
-        return replace(parts[0], **fields)
-
-    @staticmethod
-    def concatenate(parts: Sequence["Poses"]) -> "Poses":
-        return Poses._joined(np.concatenate, parts, 0)
-
-    @staticmethod
     def stack(parts: Sequence["Poses"], axis: int = 0) -> "Poses":
         """Along a new axis, as for the poses of a stream's steps."""
-        return Poses._joined(np.stack, parts, axis)
+        fields: dict[str, Any] = {
+            name: np.stack([getattr(part, name) for part in parts], axis) for name in parts[0]._per_pose()
+        }
+        return replace(parts[0], **fields)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write .csv, .json or .npz, as the name says."""

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import fastpose
-from fastpose.data import Camera, Crop, DataError, Region, Skeleton
+from fastpose.data import Camera, Crop, DataError, Footage, Region, Skeleton
 from fastpose.data.errors import reading
-from fastpose.inference.atomic import atomic
 from fastpose.models.depth import Architecture, DepthModel, DepthNetwork
 from fastpose.models.forest import Forest
 from fastpose.models.names import IMAGE_MODELS
+from fastpose.runtime.atomic import atomic
 
 FORMAT = "fastpose-run"
 VERSION = 1
@@ -166,6 +166,14 @@ class Run(StoredRun):
             float(preprocessing["fps"]),
             int(preprocessing["window"]),
             dict(description["training"]),
+        )
+
+    def confirms(self, footage: Footage) -> bool:
+        """Whether all that the footage says of its camera and room is true of this run's, which may say more."""
+        return (
+            footage.camera in (None, self.camera)
+            and footage.region in (None, self.region)
+            and (footage.background is None or np.array_equal(footage.background, self.background))  # type: ignore[arg-type]
         )
 
     def model(self) -> DepthModel:

@@ -27,7 +27,7 @@ def _ramp(*shape: int) -> Tensor:
     return torch.linspace(0, 1, math.prod(shape), dtype=torch.float32, device="cpu").view(shape)
 
 
-class View(Protocol):
+class Feed(Protocol):
     """The host's work for one camera: from its frame to a crop, and from the model's outputs to its coordinates."""
 
     shapes: Mapping[str, tuple[int, ...]]  # of the step's inputs, for one camera
@@ -44,7 +44,7 @@ class View(Protocol):
 class _Delay:
     """One camera's frames whose poses are not yet due, and the model's latest word on them."""
 
-    def __init__(self, view: View, lookahead: int):
+    def __init__(self, view: Feed, lookahead: int):
         self.view, self.lookahead = view, lookahead
         self.places: deque[Any] = deque()
         self.outputs: Mapping[str, np.ndarray] = {}
@@ -79,7 +79,7 @@ class Stream:
     `step` returns the poses of the frame given `lookahead` steps earlier. Until there is one, the scores are zero.
     """
 
-    def __init__(self, step: Step, views: Sequence[View], device: torch.device):
+    def __init__(self, step: Step, views: Sequence[Feed], device: torch.device):
         self.cameras, self.lookahead = len(views), step.lookahead
         self._step, self._views, self._device = step, views, device
         self._delays = [_Delay(view, self.lookahead) for view in views]
@@ -138,13 +138,14 @@ class Stream:
 
     def _per_camera(self, frame: Any) -> tuple[Sequence[Any], bool]:
         """The frames, and whether they came without an axis of cameras."""
-        count = len(frame) if isinstance(frame, list | tuple) or np.ndim(frame) else None
-        if count == self.cameras:
+        if ((len(frame),) if isinstance(frame, list | tuple) else np.shape(frame)[:1]) == (self.cameras,):
             return frame, False
         if self.cameras == 1:
             return [frame], True
         given = (
-            f"{count} frames" if isinstance(frame, list | tuple) else f"the shape {tuple(np.shape(frame))}"
+            f"{len(frame)} frames"
+            if isinstance(frame, list | tuple)
+            else f"the shape {tuple(np.shape(frame))}"
         )
         raise ValueError(f"the stream has {self.cameras} cameras, and takes one frame of each; got {given}")
 

@@ -195,7 +195,9 @@ class JointStage(ScratchStage):
 
 
 def augmentation(recipe: Recipe) -> data.Augmentation:
-    return data.Augmentation(recipe.mirror, recipe.scale, recipe.shift, recipe.stretch, recipe.tilt)
+    return data.Augmentation(
+        recipe.mirror, recipe.scale, recipe.shift, recipe.stretch, recipe.tilt, recipe.warp
+    )
 
 
 def stages(network: DepthNetwork, recipe: Recipe, examples: Examples) -> list[Stage]:

@@ -16,7 +16,7 @@ from fastpose import data
 from fastpose.inference.sequence import estimates, frame_features
 from fastpose.models.depth import DepthModel, DepthNetwork
 from fastpose.models.lifting import LiftingTrunk
-from fastpose.training.split import Split, is_labelled
+from fastpose.training.split import Split
 
 _VALIDATION_FRAMES = 1500
 _LONGEST_TAKE = 2000  # frames; longer recordings are stored in pieces
@@ -85,9 +85,7 @@ class Examples:
     def frames(self) -> np.ndarray:
         """Windows of one frame: those with both a person and a label."""
         pairs = zip(self.split.training, self.cropped.centres, strict=True)
-        usable = np.concatenate(
-            [is_labelled(recording) & (centres[:, 2] > 0) for recording, centres in pairs]
-        )
+        usable = np.concatenate([recording.labelled & (centres[:, 2] > 0) for recording, centres in pairs])
         if not usable.any():
             raise data.DataError(f"{self.split.training.root}: no frame has both a person and labels")
         return data.windows(self.cropped.lengths, 1)[usable]
@@ -115,7 +113,7 @@ class Examples:
         recordings = recordings[:: max(1, -(-len(recordings) // 30))]
         stretches = []
         for recording in recordings:
-            start = int(is_labelled(recording).argmax())
+            start = int(recording.labelled.argmax())
             stop = start + _VALIDATION_FRAMES // len(recordings)
             pieces = range(start, min(stop, len(recording)), 64)
             cut = [self.crop(recording.depth(at, min(at + 64, stop)), recording.camera) for at in pieces]

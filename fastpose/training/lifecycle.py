@@ -11,8 +11,8 @@ from lightning_fabric import Fabric
 
 from fastpose.data import DataError
 from fastpose.evaluation.protocol import seen_by
-from fastpose.inference.atomic import DRAFT_PREFIX
 from fastpose.inference.run import DESCRIPTION, StoredRun
+from fastpose.runtime.atomic import DRAFT_PREFIX
 from fastpose.training.checkpoint import CHECKPOINT
 from fastpose.training.recipe import BaseRecipe
 

@@ -92,6 +92,9 @@ class Recipe(BaseRecipe):
     stretch: float = amount(0.08, "largest relative change of width and of height, each alone", most=0.5)
     tilt: float = amount(0.2, "largest slope added to the depth, as if the person had turned", most=0.5)
     shift: float = amount(0.05, "largest shift in metres", most=0.5)
+    warp: float = amount(
+        0.0, "strength of smooth distortions of the body; 1 for the spatial-* models", most=2
+    )
     mixtures: int = count(
         0, "Gaussians per joint in a mixture-density head, which gives uncertainties", 0, 32
     )

@@ -12,11 +12,6 @@ _HELD_OUT = 10  # one in this many
 _SUBJECTS_TO_SPARE_ONE = 8  # with fewer, a subject is worth more in training than as a check
 
 
-def is_labelled(recording: Recording) -> np.ndarray:
-    """(T,) true where any joint has a label."""
-    return np.isfinite(recording.joints).all(2).any(1)
-
-
 @dataclass(frozen=True)
 class Split:
     training: DataSet
@@ -25,8 +20,7 @@ class Split:
 
     @classmethod
     def of(cls, data: DataSet, recipe: Recipe) -> "Split":
-        listed = [subject for subject in data.test_subjects if subject in data.subjects]
-        rest, test = data.split(listed if recipe.test_subjects is None else recipe.test_subjects)
+        rest, test = data.split(data.test_subjects if recipe.test_subjects is None else recipe.test_subjects)
         if recipe.validation_subjects is not None:
             if both := set(data.split(recipe.validation_subjects)[1].subjects) & set(test.subjects):
                 raise DataError(f"subject {min(both)} is a test subject, so it cannot select the weights")
@@ -60,4 +54,4 @@ class Split:
 
 
 def _has_labels(recording: Recording) -> bool:
-    return bool(is_labelled(recording).any())
+    return bool(recording.labelled.any())

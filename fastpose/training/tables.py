@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ import torch
 
 from fastpose.data import Crop, DataError, DataSet
 from fastpose.evaluation.scores import evaluate
-from fastpose.inference.atomic import atomic
+from fastpose.inference.run import DESCRIPTION, Run
 from fastpose.models.cnn import CROP_SHAPE
+from fastpose.runtime.atomic import atomic
 from fastpose.runtime.extras import require
 from fastpose.training.examples import Examples
-from fastpose.training.lifecycle import check_unused
+from fastpose.training.lifecycle import check_unused, resumed_recipe
 from fastpose.training.recipe import Recipe
 from fastpose.training.split import Split
 from fastpose.training.train import train
@@ -84,6 +86,8 @@ def rerun_tables(
     require("sklearn", "forest")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise ValueError("the tables run in one process: start them without torchrun")
+    if resume and (out / "cnn" / DESCRIPTION).exists():
+        options = asdict(resumed_recipe(Recipe, Run.read(out / "cnn"), "cnn", options))
     recipe = Recipe(**options)
     split = Split.of(data, recipe)
     if not len(split.test):

@@ -6,15 +6,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastpose import data as datasets
 from fastpose.data import Crop, DataSet
-from fastpose.data.opening import BackgroundLike
+from fastpose.data.opening import BackgroundLike, as_data_set
 from fastpose.data.room import RegionLike
 from fastpose.inference.run import DESCRIPTION, WEIGHTS, Run, write_tensors
 from fastpose.models.cnn import CROP_SHAPE
 from fastpose.models.depth import Architecture, DepthNetwork
+from fastpose.models.names import SPATIAL_RECURRENCES
 from fastpose.runtime.extras import require
 from fastpose.training import depth_stages, lifecycle
 from fastpose.training.checkpoint import CHECKPOINT
@@ -25,6 +27,8 @@ from fastpose.training.split import Split
 from fastpose.training.trainer import Trainer, launch, seed_torch
 
 _FINE_TUNING_RATE = 3e-4
+# These models learn a few bodies by heart within minutes.
+_LIFTING_OPTIONS: dict[str, Any] = {"warp": 1.0}
 
 
 def train(
@@ -55,19 +59,20 @@ def train(
         if earlier.training["finished"]:
             return earlier
         init = None if (folder / CHECKPOINT).exists() else init or earlier.training["init"]
-        region = earlier.training["room_option"]["region"] if region is None else region
-        if background is None and earlier.training["room_option"]["background"]:
-            background = earlier.background
+        if not isinstance(data, DataSet | Examples):
+            region = earlier.training["room_option"]["region"] if region is None else region
+            if background is None and earlier.training["room_option"]["background"]:
+                background = earlier.background
     parent = None if init is None else Run.read(init)
     if not earlier:
-        recipe = Recipe(**{**(_inherited(parent) if parent else {}), **options})
+        usual = _LIFTING_OPTIONS if model in SPATIAL_RECURRENCES else {}
+        recipe = Recipe(**{**usual, **(_inherited(parent) if parent else {}), **options})
     _check_plan(model, recipe, parent, resumed=bool(earlier))
 
     if isinstance(data, Examples):
         examples = data
     else:
-        if not isinstance(data, DataSet):
-            data = datasets.open(data, region=region, background=background)
+        data = as_data_set(data, region, background)
         known = earlier or parent
         if known and set(known.skeleton.names) <= set(data.skeleton.names):
             data = data.with_skeleton(known.skeleton)
@@ -82,6 +87,8 @@ def train(
     run.training["processes"] = fabric.world_size
     if earlier:
         lifecycle.check_same_setting(earlier, run)
+        if run.region != earlier.region or not np.array_equal(run.background, earlier.background):  # type: ignore[arg-type]
+            raise ValueError(f"{folder}: began with another region or background; leave them out to resume")
         run = earlier
     with torch.random.fork_rng([], device_type="cpu"):
         network = None if model == "forest" else _network(run, recipe, parent)

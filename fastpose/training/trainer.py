@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from fastpose.inference.estimator import choose_device
 from fastpose.inference.run import WEIGHTS, write_tensors
+from fastpose.runtime.devices import choose_device
 from fastpose.training.checkpoint import Checkpoint, Position
 from fastpose.training.logs import Logs
 from fastpose.training.recipe import BaseRecipe

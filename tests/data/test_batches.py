@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from fastpose import data
 from fastpose.data import Augmentation, Crop, CroppedSet
+from fastpose.data.warp import warp
 
 LENGTHS = st.lists(st.integers(1, 40), min_size=1, max_size=7)
 
@@ -82,7 +83,12 @@ def test_a_mirrored_batch_is_the_plain_one_flipped(cropped):
 
 
 @pytest.mark.parametrize(
-    "augmentation", [Augmentation(0.5, 0.2, 0.15), Augmentation(0.5, 0, 0, stretch=0.3, tilt=0.5)]
+    "augmentation",
+    [
+        Augmentation(0.5, 0.2, 0.15),
+        Augmentation(0.5, 0, 0, stretch=0.3, tilt=0.5),
+        Augmentation(0.5, 0, 0, warp=2),
+    ],
 )
 def test_augmented_targets_stay_inside_the_augmented_body(cropped, augmentation):
     (windows,) = data.shuffled_batches(cropped.lengths, 1, 48, np.random.default_rng(0))
@@ -97,11 +103,25 @@ def test_augmented_targets_stay_inside_the_augmented_body(cropped, augmentation)
     assert 0.03 < np.median(under_skin) < 0.09
 
 
+def test_a_warp_moves_a_label_with_its_pixel():
+    crop, images = Crop(), torch.zeros(20, 2, 120, 60)
+    images[:, :, 37:44, 18:25] = 1.2
+    spot = torch.tensor([21.5 / 60 - 0.5, 40.5 / 120 - 0.5, -0.2]) * torch.tensor(
+        [*crop.size[::-1], crop.reach]
+    )
+    draws = np.random.default_rng(0).random((20, 9), np.float32)
+    warped, moved = warp(images, spot.expand(20, 2, 1, 3), crop, 1, draws)
+    assert torch.equal(warped[:, 0], warped[:, 1]) and moved.std(0).min() > 0.015
+    for image, offset in zip(warped[:, 0].numpy(), moved[:, 0, 0].numpy(), strict=True):
+        np.testing.assert_allclose(np.argwhere(image).mean(0)[::-1], crop.pixels(offset), atol=0.6)
+        assert (1 - image[image > 0].mean()) * crop.reach == pytest.approx(offset[2], abs=0.005)
+
+
 def test_frames_without_a_person_are_masked(folder):
     path = folder / "s1" / "squat" / "depth.npy"
     np.save(path, np.load(path) * (np.arange(12) != 3)[:, None, None])
     cropped = CroppedSet(data.open(folder), Crop())
-    batch = cropped.batch(data.windows(cropped.lengths, 12)[:1], Augmentation(tilt=0.2))
+    batch = cropped.batch(data.windows(cropped.lengths, 12)[:1], Augmentation(tilt=0.2, warp=1))
     assert batch.mask[0].any(-1).tolist() == [at != 3 for at in range(12)]
     assert not batch.images[0, 3].any()
     assert batch.targets.isfinite().all()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fastpose import data
 from fastpose.data import SKELETONS, Camera, Crop, DataError, Region, Room, Skeleton
+from fastpose.data.depth import shrink
 from fastpose.data.rendering import CAMERA, Scene, Sensor, render
 
 AXES = ["right down forward", "right up forward", "right up back", "forward left up"]
@@ -87,12 +88,12 @@ def test_a_bad_camera_names_the_setting(change):
         replace(CAMERA, **change)
 
 
-@given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 4), st.integers(1, 4), st.integers(0, 99))
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 4), st.integers(1, 4), st.integers(0, 99))
 def test_shrinking_averages_what_was_measured(rows, columns, down, across, seed):
     rng, shape = np.random.default_rng(seed), (rows, down, columns, across)
     blocks = rng.integers(500, 9000, shape) * (rng.random(shape) < 0.6)
     expected = blocks.sum((1, 3)) / np.maximum(np.count_nonzero(blocks, (1, 3)), 1) / 1000
-    shrunk = data.resize_depth(blocks.reshape(rows * down, -1), (rows, columns), 0.001)
+    shrunk = shrink(blocks.reshape(rows * down, -1).astype(np.uint16), (rows, columns)) / 1000
     np.testing.assert_allclose(shrunk, expected, atol=0.00051)
 
 

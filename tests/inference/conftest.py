@@ -94,8 +94,7 @@ def estimator_of(run_of):
 def streamed(stream, frames):
     """One pose per frame, whatever the look-ahead."""
     poses = [stream.step(frame) for frame in frames]
-    rest = stream.flush()
-    return Poses.concatenate([Poses.stack(poses), rest])[stream.lookahead :]
+    return Poses.stack([*poses, *stream.flush()])[stream.lookahead :]
 
 
 def assert_same_poses(found, expected, tolerance=1e-5):

@@ -9,6 +9,7 @@ from PIL import Image
 
 import fastpose
 from fastpose.cli import COMMANDS, main
+from fastpose.inference.run import Run
 
 
 def test_help_never_imports_torch():
@@ -51,6 +52,9 @@ def test_tables_have_every_row(people, tmp_path, capsys):
     assert f"| Separately | {runs['separate']['mpjpe_mm']:.1f} |" in printed
     assert [stage["stage"] for stage in runs["gru"]["stages"]] == ["recurrent", "joint"]
     assert all(run["subjects"] == ["s4"] and not run["seen_frames"] for run in runs.values())
+    shutil.rmtree(tmp_path / "rnn")
+    assert main(["tables", people.root, "--out", tmp_path, "--resume"]) == 0
+    assert [stage["steps"] for stage in Run.read(tmp_path / "rnn").training["stages"]] == [1, 1]
     shutil.rmtree(tmp_path)
 
 

@@ -98,7 +98,7 @@ def requests(path: Path, boxes: list[Box | None] | Path) -> list[Request]:
     As in COCO, files named by numbers have those as their ids. Others are counted from 0.
     """
     files = picture_files(path)
-    ids = {file.name: int(file.stem) for file in files if file.stem.isdecimal()}
+    ids = {file.name: int(file.stem) for file in files if file.stem.isdecimal() and int(file.stem) < 2**63}
     if len(set(ids.values())) < len(files):
         ids = {file.name: at for at, file in enumerate(files)}
     if not isinstance(boxes, Path):

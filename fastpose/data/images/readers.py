@@ -12,6 +12,7 @@ import numpy as np
 from fastpose.data.errors import DataError, naming, reading
 from fastpose.data.files import listing, read_mat
 from fastpose.data.images.people import Box, ImageSet, Person
+from fastpose.data.labels import FILE_NAME as DEPTH_LABELS
 from fastpose.data.opening import holds_depth
 from fastpose.data.skeleton import Skeleton
 
@@ -86,9 +87,8 @@ def _read_coco(file: Path) -> ImageSet:
         if len({tuple(kind["keypoints"]) for kind in kinds}) != 1:
             raise DataError("its categories must name one list of keypoints")
         names, pairs = kinds[0]["keypoints"], kinds[0].get("skeleton", [])
-        first = (
-            0 if any(0 in pair for pair in pairs) else 1
-        )  # COCO counts from 1, but not all its imitators do
+        # COCO counts from 1, but not all its imitators do.
+        first = 0 if any(0 in pair for pair in pairs) else 1
         skeleton = Skeleton.from_chains(names, [[names[at - first] for at in pair] for pair in pairs])
         pictures = {picture["id"]: picture for picture in contents["images"]}
         folder = None
@@ -127,7 +127,10 @@ def holds_images(path: Path) -> bool:
     """Whether `path` looks like a data set of this kind rather than one of depth video."""
     if not path.is_dir():
         return path.suffix.lower() == ".json" or path.name in (_LSP_LABELS, _FLIC_LABELS)
-    return not holds_depth(path) and bool(_label_files(path))
+    if holds_depth(path) or not _label_files(path):
+        return False
+    # Depth recordings that lack their settings may keep a camera in JSON.
+    return not any(any(path.glob("*/" * level + DEPTH_LABELS)) for level in range(3))
 
 
 def open_image_set(path: str | PathLike[str]) -> ImageSet:

@@ -13,6 +13,7 @@ from PIL import Image
 from fastpose.data import labels, settings
 from fastpose.data.camera import Camera, is_number
 from fastpose.data.errors import DataError
+from fastpose.data.files import listing
 from fastpose.data.opening import open_data_set
 from fastpose.data.recording import DataSet, natural_order
 from fastpose.data.rendering.actions import IN_BED, STANDING, Action, perform
@@ -24,11 +25,11 @@ from fastpose.data.rendering.scene import Scene
 from fastpose.data.skeleton import KINECT, THESIS, Skeleton
 from fastpose.data.workers import in_threads
 
-CAMERA = Camera(
-    256, 212, 182.5, 182.5, 127.5, 105.5
-)  # a Kinect v2, which the thesis used, at half resolution
+# A Kinect v2, which the thesis used, at half resolution.
+CAMERA = Camera(256, 212, 182.5, 182.5, 127.5, 105.5)
 SUBJECTS, FRAMES = 6, 4800
 MAX_SUBJECTS, MAX_TAKE, MAX_PIXELS = 1000, 200_000, 10_000_000
+_ALL_ACTIONS = "builtin", "built-in"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +45,11 @@ def _sources(
 ) -> dict[str, Action | Motion]:
     actions = IN_BED if scene.bed else STANDING
     sources: dict[str, Action | Motion] = {}
+    wanted = [name for name in actions if {name, *_ALL_ACTIONS} & set(motion)]
     for given in motion:
         path = Path(given)
-        if given in ("builtin", "built-in") or given in actions:
-            sources |= {
-                name: action for name, action in actions.items() if name == given or given not in actions
-            }
+        if given in _ALL_ACTIONS or given in actions:
+            sources |= {name: actions[name] for name in wanted if given in (name, *_ALL_ACTIONS)}
             continue
         if not path.exists():
             raise DataError(
@@ -60,7 +60,7 @@ def _sources(
             raise DataError(f"{path}: no .bvh files in this folder")
         for file in files:
             name = file.stem.lstrip(".") or "take"
-            while name.lower() in (*map(str.lower, sources), "depth"):
+            while name.lower() in (*map(str.lower, sources), *wanted, "depth"):
                 name += "_"
             sources[name] = read_bvh(file, fps, up)
     return sources
@@ -101,7 +101,7 @@ def _cast(
 @contextmanager
 def _fresh_folder(out: Path, needed: int) -> Iterator[None]:
     """Refuse a folder that holds anything, and leave it empty again if rendering fails."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or listing(out)):
         raise DataError(f"{out}: already exists and is not an empty folder; nothing was changed")
     if needed > (free := shutil.disk_usage(next(filter(Path.exists, (out, *out.absolute().parents)))).free):
         raise DataError(f"{out}: the frames need {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free")

@@ -11,11 +11,8 @@ from fastpose.data.errors import DataError
 from fastpose.data.rendering.body import Body
 from fastpose.data.rendering.motion import JOINT, LIE_DOWN, PARENT, Motion, unit
 
-BED_HALF_WIDTH, BED_HALF_LENGTH, BED_HEIGHT = (
-    0.5,
-    1.05,
-    0.55,
-)  # the mattress's top is y = 0, its head end at -z
+# The mattress's top is y = 0, and its head end is at -z.
+BED_HALF_WIDTH, BED_HALF_LENGTH, BED_HEIGHT = 0.5, 1.05, 0.55
 _ROAM = 0.6  # metres from the middle within which a standing person stays, so as to stay in view
 _WALL = -2.6
 _TORSO = ["pelvis", "spine", "left_hip", "right_hip", "left_shoulder", "right_shoulder"]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastpose.data import Skeleton
+from fastpose.evaluation.summaries import accuracy_curve
 
 THRESHOLDS = tuple(step / 100 for step in range(51))
 HEADLINE = THRESHOLDS.index(0.2)
@@ -38,6 +39,4 @@ def relative_errors(joints: np.ndarray, labels: np.ndarray, skeleton: Skeleton) 
 
 
 def curve(errors: np.ndarray) -> list[float]:
-    """The per cent of errors within each of `THRESHOLDS`. There must be one that is not NaN."""
-    scored = np.sort(errors[~np.isnan(errors)])
-    return (100 * np.searchsorted(scored, THRESHOLDS, side="right") / len(scored)).tolist()
+    return accuracy_curve(errors, THRESHOLDS)

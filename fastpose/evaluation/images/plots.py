@@ -11,11 +11,11 @@ from torch import Tensor
 from fastpose.data import Skeleton, contact_sheet, draw_skeleton
 from fastpose.data.images.people import ImageSet
 from fastpose.evaluation.images.scores import ImageScores, patches
-from fastpose.evaluation.plots import chart, figure_type, save_chart
+from fastpose.evaluation.plots import bar_chart, chart, figure_type, save_chart
 from fastpose.functional import spatial_softmax
-from fastpose.inference.atomic import atomic
 from fastpose.inference.images.estimator import ImageEstimator
 from fastpose.models.tompson import PoseNetwork
+from fastpose.runtime.atomic import atomic
 
 _PEOPLE, _JOINTS, _TILE = 6, 6, 160
 _MOST_PRIORS = 20  # joints; beyond that they are too small to see
@@ -38,10 +38,8 @@ def write_plots(scores: ImageScores, estimator: ImageEstimator, data: ImageSet, 
     save_chart(axes, folder / "pck.png")
 
     known = {name: value for name, value in scores.per_joint.items() if value is not None}
-    axes = chart(1.4 + 0.24 * len(known), title)
-    axes.bar_label(axes.barh(range(len(known)), list(known.values())), fmt="%.0f", padding=2)
-    axes.set_yticks(range(len(known)), list(known), parse_math=False)
-    axes.set(xlabel="PCK@0.2, %", xlim=(0, 100), ylim=(len(known) - 0.4, -0.6))
+    axes = bar_chart(known, title)
+    axes.set(xlabel="PCK@0.2, %", xlim=(0, 100))
     save_chart(axes, folder / "per-joint.png")
 
     if estimator.model.spatial is not None:

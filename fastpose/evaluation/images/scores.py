@@ -23,6 +23,7 @@ from fastpose.evaluation.images.pck import (
     torso_sizes,
 )
 from fastpose.evaluation.protocol import fingerprint, seen_by
+from fastpose.evaluation.summaries import two_columns
 from fastpose.inference.images.estimator import ImageEstimator, in_crops, in_pictures
 from fastpose.inference.images.run import BEFORE_JOINT
 
@@ -87,8 +88,7 @@ class ImageScores(Accuracy):
             rows += [
                 (name, "no labels" if value is None else f"{value:6.1f}") for name, value in values.items()
             ]
-        width = max(len(name) for name, _ in rows)
-        return "\n".join(f"{name:<{width}}  {value}".rstrip() for name, value in rows)
+        return two_columns(rows)
 
 
 def scored_people(estimator: ImageEstimator, data: str | PathLike[str] | ImageSet) -> ImageSet:

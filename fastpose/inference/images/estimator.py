@@ -109,7 +109,7 @@ class ImageEstimator:
         files: list[str] = []
         seconds: list[float] = []
 
-        def in_pictures() -> Iterator[Patch]:
+        def in_files() -> Iterator[Patch]:
             for request in inputs.requests(path, given):
                 yield from read_patches(request.path, request.boxes, self.shape)
                 for box in request.boxes:
@@ -129,7 +129,7 @@ class ImageEstimator:
                     covered.append(box or Box(0, 0, *picture.size))
                     seconds.append(time)
 
-        patches = in_video() if inputs.is_video(path) else in_pictures()
+        patches = in_video() if inputs.is_video(path) else in_files()
         poses = self._poses(
             self.locate(patches, None if torso is None else _each("torso", torso, 1, 2)), ids, covered
         )

@@ -11,9 +11,9 @@ from fastpose.data import Skeleton, draw_skeleton
 from fastpose.data.images.inputs import is_video, picture_files
 from fastpose.data.images.pictures import read_picture
 from fastpose.data.images.video import frame_rate, video_frames
-from fastpose.inference.atomic import atomic
 from fastpose.inference.images.poses import ImagePoses
 from fastpose.inference.overlay import check_video, write_video
+from fastpose.runtime.atomic import atomic
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 _LEAST_SIDE = 480
@@ -22,6 +22,8 @@ _LEAST_SCORE = 0.1
 
 def overlay_paths(source: Path, out: Path) -> list[Path]:
     """What `write_overlays` may write: a video for a video, a picture for a picture, a folder for a folder."""
+    if not source.exists():
+        raise FileNotFoundError(f"{source}: no such file or folder")
     if is_video(source):
         check_video(out)
     elif source.is_dir():
@@ -30,7 +32,7 @@ def overlay_paths(source: Path, out: Path) -> list[Path]:
         return [_in_folder(out, file.name) for file in picture_files(source)]
     elif out.suffix.lower() not in _PICTURE_SUFFIXES:
         raise ValueError(f"{out}: the overlay of a picture is written as {', '.join(_PICTURE_SUFFIXES)}")
-    if out.exists() and source.exists() and out.samefile(source):
+    if out.exists() and out.samefile(source):
         raise ValueError(f"{out}: is the input")
     return [out]
 

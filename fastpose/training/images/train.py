@@ -12,12 +12,12 @@ import torch
 from fastpose.data import DataError
 from fastpose.data.images.people import ImageSet
 from fastpose.data.images.readers import open_image_set
-from fastpose.inference.estimator import choose_device
 from fastpose.inference.images.run import ImageRun
 from fastpose.inference.run import DESCRIPTION
 from fastpose.models.backbone import describe_backbone
 from fastpose.models.tompson import ImageArchitecture, PoseNetwork
 from fastpose.runtime import cpu
+from fastpose.runtime.devices import choose_device
 from fastpose.training import lifecycle
 from fastpose.training.checkpoint import CHECKPOINT
 from fastpose.training.images.examples import ImageExamples
