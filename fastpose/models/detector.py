@@ -13,10 +13,10 @@ _CONTRAST_SIGMA = 2.0  # pixels; the Gaussian of a 9 x 9 window
 _LEAST_CONTRAST = 0.02  # keeps the noise of a blank picture from being amplified
 
 
-def _blur_matrix(size: int, like: Tensor) -> Tensor:
+def blur_matrix(size: int, sigma: float, like: Tensor) -> Tensor:
     """Rows sum to 1, so the edges do not darken. Two such products are several times faster than a convolution."""
     at = torch.arange(size, device=like.device, dtype=like.dtype)
-    distance = (at[:, None] - at).abs() / _CONTRAST_SIGMA
+    distance = (at[:, None] - at).abs() / sigma
     weights = torch.exp(-0.5 * distance.clamp(max=2).square()) * (distance <= 2)
     return weights / weights.sum(1, keepdim=True)
 
@@ -24,7 +24,7 @@ def _blur_matrix(size: int, like: Tensor) -> Tensor:
 def normalise_contrast(images: Tensor) -> Tensor:
     """Local contrast normalisation (Jarrett et al. 2009). Mean and deviation span the channels, so hue remains."""
     with torch.autocast(images.device.type, enabled=False):
-        down, across = (_blur_matrix(size, images) for size in images.shape[2:])
+        down, across = (blur_matrix(size, _CONTRAST_SIGMA, images) for size in images.shape[2:])
         centred = images - down @ images.mean(1, keepdim=True) @ across.T
         deviation = (down @ centred.square().mean(1, keepdim=True) @ across.T).sqrt()
         return centred / deviation.maximum(deviation.mean((2, 3), keepdim=True)).clamp(min=_LEAST_CONTRAST)

@@ -82,6 +82,9 @@ class Stage(nn.Module):
     def optimizer(self) -> torch.optim.Optimizer:
         return Muon(self.groups(), torch.float32)
 
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.step()
+
     def penalty(self) -> Tensor | float:
         l1, l2 = self.recipe.l1_penalty, self.recipe.l2_penalty
         if not (l1 or l2):

@@ -155,7 +155,7 @@ class Trainer:
                 fabric.backward(loss)
                 if clipped := stage.clipped():
                     nn.utils.clip_grad_norm_(clipped, self.recipe.clip)
-                stepper.step()
+                stage.update(stepper)
                 optimizer.zero_grad()
                 losses.append(loss.detach())
                 before = position.progress

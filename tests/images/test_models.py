@@ -11,7 +11,7 @@ from fastpose.evaluation.images.pck import HEADLINE, curve, relative_errors
 from fastpose.functional import decode_heatmaps
 from fastpose.models.detector import normalise_contrast, published_detector
 from fastpose.models.tompson import ImageArchitecture, PoseNetwork
-from fastpose.training.images.moved_maps import flipped_and_scaled, moved_points, straightening
+from fastpose.training.images.moved_maps import flipped_and_scaled, moved, straightening
 from fastpose.training.muon import Muon, orthogonalised
 
 
@@ -50,31 +50,23 @@ def test_a_mirrored_crop_gives_mirrored_maps():
 
 def test_stored_maps_and_their_labels_change_together():
     model, points = network(), 16 + 16 * torch.rand(2, 15, 2)
-    changes = (
-        torch.zeros(2),
-        [*LSP.mirror, 14],
-        torch.tensor([True, False]),
-        torch.tensor([1.0, 1.15]),
+    changes = [*LSP.mirror, 14], torch.tensor([True, False]), torch.tensor([1.0, 1.15])
+    heat, changed = flipped_and_scaled(model.targets(points[:, :14]), points, *changes)
+    torch.testing.assert_close(decode_heatmaps(heat, stride=4)[0], changed[:, :14], atol=0.4, rtol=0)
+    torch.testing.assert_close(changed[0, 0], torch.stack([63 - points[0, 5, 0], points[0, 5, 1]]))
+
+
+def test_straightening_leaves_a_person_nearly_upright_in_maps_and_labels():
+    rng, upright = np.random.default_rng(0), View.of(None, (64, 48), (48, 64))
+    views = [Augmentation(0.5, 0.1, 180, 0, 0).view(upright, rng)[0] for _ in range(50)]
+    points = torch.tensor(np.array([view.to_crop(np.array([[30, 18], [30, 30]])) for view in views])).float()
+    heat, points = moved(
+        network().targets(points), points, straightening(torch.tensor([view.turn for view in views]))
     )
-    heat, moved = flipped_and_scaled(model.targets(points[:, :14]), points, *changes)
-    torch.testing.assert_close(decode_heatmaps(heat, stride=4)[0], moved[:, :14], atol=0.4, rtol=0)
-    # Resampling a turned map roughens its peak, and leaves its centre of mass.
-    heat, turned = flipped_and_scaled(
-        model.targets(points[:, :14]), points, torch.tensor([0.5, -0.9]), *changes[1:]
-    )
+    assert torch.atan2(*(points[:, 1] - points[:, 0]).T).rad2deg().abs().max() == pytest.approx(10, abs=1e-3)
     pixels = 1.5 + 4 * torch.stack(torch.meshgrid(torch.arange(16), torch.arange(12), indexing="xy"), -1)
     centres = (heat[..., None] * pixels).sum((2, 3)) / heat.sum((2, 3))[..., None]
-    torch.testing.assert_close(centres, turned[:, :14], atol=0.4, rtol=0)
-    torch.testing.assert_close(moved[0, 0], torch.stack([63 - points[0, 5, 0], points[0, 5, 1]]))
-
-
-def test_straightening_leaves_a_person_nearly_upright():
-    rng, upright = np.random.default_rng(0), View.of(None, (64, 48), (48, 64))
-    views = [Augmentation(0.5, 0.2, 180, 0, 0).view(upright, rng)[0] for _ in range(50)]
-    points = torch.tensor(np.array([view.to_crop(np.array([[30, 10], [30, 40]])) for view in views]))
-    matrices = straightening(torch.tensor([view.turn for view in views]))
-    head, foot = moved_points(points, matrices, (48, 64)).unbind(1)
-    assert torch.atan2(*(foot - head).T).rad2deg().abs().max() == pytest.approx(10, abs=1e-3)
+    torch.testing.assert_close(centres, points, atol=0.4, rtol=0)
 
 
 def test_scores_tell_one_peak_from_two_and_from_none():

@@ -11,7 +11,6 @@ from fastpose.data.images.crop import View
 
 _STRETCH = 0.4  # of `scale`, on each axis separately
 _SHIFT = 0.3  # of `scale`, as a part of the crop
-_ANY_TURN = 0.1  # the chance of any angle at all, for the divers and gymnasts
 _COVER_SIDES = 0.1, 0.35  # parts of the crop
 
 
@@ -22,10 +21,11 @@ class Augmentation:
     rotation: float  # the largest usual turn, in degrees
     colour: float  # the strength of changes in brightness, saturation and hue
     occlusion: float  # the chance that a piece of another picture covers part of this one
+    any_turn: float = 0.1  # the chance of any angle at all, for the divers and gymnasts
 
     def view(self, view: View, rng: np.random.Generator) -> tuple[View, bool]:
         """Also whether it is a mirror image, whose left and right labels must be exchanged."""
-        largest = 180 if self.rotation and rng.random() < _ANY_TURN else self.rotation
+        largest = 180 if self.rotation and rng.random() < self.any_turn else self.rotation
         angle, mirrored = math.radians(rng.uniform(-largest, largest)), rng.random() < self.mirror
         turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
         sizes = np.exp(self.scale * (rng.uniform(-1, 1) + _STRETCH * rng.uniform(-1, 1, 2)))

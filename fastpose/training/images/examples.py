@@ -1,5 +1,6 @@
 """A data set made ready for the image models."""
 
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from fastpose.data.images.augment import Augmentation
 from fastpose.data.images.crop import Patch, View, read_patches
 from fastpose.data.images.people import ImageSet
 from fastpose.evaluation.protocol import fingerprint
+from fastpose.training.images.moved_maps import UPRIGHT
 from fastpose.training.images.recipe import ImageRecipe
 
 _MOST_VALIDATION_PICTURES = 500
@@ -59,6 +61,7 @@ class ImageExamples:
         self.augmentation = Augmentation(
             mirror, recipe.scale, recipe.rotation, recipe.colour, recipe.occlusion
         )
+        self.upright = replace(self.augmentation, rotation=min(recipe.rotation, UPRIGHT), any_turn=0)
         self.mirror = [*data.skeleton.mirror, len(data.skeleton)]
         self._points = _points(self.training)
         largest = 3 * (1.5 * _REACH * max(self.shape)) ** 2
@@ -77,22 +80,22 @@ class ImageExamples:
             "held_out": sorted({fingerprint(person) for person in self.test}),
         }
 
-    def batch(self, step: Step) -> Batch:
+    def batch(self, step: Step, upright: bool = False) -> Batch:
         rng, crops, drawn = np.random.default_rng(step.seed), [], []
         with torch.autocast("cpu", enabled=False):
             for at in step.people.tolist():
-                view, xy = self._drawn(at, rng)
+                view, xy = self._drawn(at, rng, upright)
                 crops.append(self._patch(at).crop(view))
                 drawn.append((view, xy))
             changed = self.augmentation.occlude(self.augmentation.recolour(torch.stack(crops), rng), rng)
         return Batch(changed, *_labels(drawn))
 
-    def labels(self, people: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """The points and turns of a batch, without the work of cropping it."""
-        return _labels([self._drawn(at, rng) for at in people.tolist()])
+    def upright_points(self, people: np.ndarray, rng: np.random.Generator) -> Tensor:
+        """Those of a batch, without the work of cropping it."""
+        return _labels([self._drawn(at, rng, upright=True) for at in people.tolist()])[0]
 
-    def _drawn(self, at: int, rng: np.random.Generator) -> tuple[View, np.ndarray]:
-        view, mirrored = self.augmentation.view(self._patch(at).view, rng)
+    def _drawn(self, at: int, rng: np.random.Generator, upright: bool) -> tuple[View, np.ndarray]:
+        view, mirrored = (self.upright if upright else self.augmentation).view(self._patch(at).view, rng)
         return view, self._points[at][self.mirror] if mirrored else self._points[at]
 
     @cached_property

@@ -16,9 +16,10 @@ from fastpose.functional import heatmap_loss, spatial_softmax
 from fastpose.inference.images.run import BEFORE_JOINT
 from fastpose.inference.run import write_tensors
 from fastpose.models.backbone import BackboneDetector
+from fastpose.models.detector import blur_matrix
 from fastpose.models.tompson import PoseNetwork
 from fastpose.training.images.examples import ImageExamples, Step, shuffled_steps
-from fastpose.training.images.moved_maps import flipped_and_scaled, moved, moved_points, straightening
+from fastpose.training.images.moved_maps import flipped_and_scaled, moved, straightening
 from fastpose.training.images.recipe import ImageRecipe
 from fastpose.training.muon import Muon
 from fastpose.training.stage import Stage
@@ -28,11 +29,12 @@ _STORED_PASSES, _MOST_STORED = 6, 20000
 _HISTOGRAM_PEOPLE = 2000
 _STORING_TIME = 0.4  # the most of the spatial stage's time that goes into storing heat maps
 # Against the detector's learning rate. Priors are logarithms, nearly, so they take far longer steps.
-_PRIOR_RATES = {"muon": 7.5, "adam": 15.0, "nesterov": 100.0}
+_PRIOR_RATES = {"muon": 20.0, "adam": 40.0, "nesterov": 100.0}
+_PRIOR_BLUR = 1.5  # heat-map pixels
 _NORMED_TRUNK_RATE, _OTHER_TRUNK_RATE = 0.2, 0.02  # transformers forget their pretraining at the higher one
-_JOINT_PRIOR_RATE = 0.15
+_JOINT_PRIOR_RATE = 0.2
 _DETECTOR_LOSS = (
-    0.25  # beside the spatial model's in the joint stage; it keeps the detector's maps meaningful
+    0.08  # beside the spatial model's in the joint stage; it keeps the detector's maps meaningful
 )
 _TORSO_HIDDEN = 0.3  # so that one run serves pictures with and without a known torso
 
@@ -49,7 +51,7 @@ def _balance(recipe: ImageRecipe) -> _Balance:
     """A backbone sees the whole person already, so its joint stage is a short, gentle adjustment."""
     if recipe.backbone:
         return _Balance((1, 0.15, 0.25), (0.72, 0.06, 0.22), 0.2)
-    return _Balance((1, 0.1, 1), (0.42, 0.03, 0.55), 0.6)
+    return _Balance((1, 0.2, 2), (0.28, 0.05, 0.67), 0.8)
 
 
 class _ImageStage(Stage):
@@ -170,9 +172,23 @@ class _PriorStage(_ImageStage):
         if not self.model.has_priors:
             rng = np.random.default_rng(self.recipe.seed)
             people = rng.permutation(len(self.examples.training))[:_HISTOGRAM_PEOPLE]
-            points, turns = self.examples.labels(np.tile(people, _STORED_PASSES), rng)
-            points = moved_points(points, straightening(turns), self.examples.shape)
+            points = self.examples.upright_points(np.tile(people, _STORED_PASSES), rng)
             self.model.init_priors(points if self.recipe.torso else points[:, :-1])
+
+    @torch.no_grad()
+    def update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Blurs the step of each prior between two joints, or it would learn the training poses pixel by pixel."""
+        if self.recipe.optimizer == "nesterov":
+            return super().update(optimizer)
+        assert self.model.spatial is not None
+        weight = self.model.spatial.weight
+        before = weight.clone()
+        super().update(optimizer)
+        down, across = (blur_matrix(size, _PRIOR_BLUR, weight) for size in weight.shape[2:])
+        blurred = down @ (weight - before) @ across.T
+        before.diagonal().copy_(weight.diagonal())
+        blurred.diagonal().zero_()
+        torch.add(before, blurred, out=weight)
 
 
 class SpatialStage(_PriorStage):
@@ -194,15 +210,14 @@ class SpatialStage(_PriorStage):
         row = [
             ("maps", np.float16, (architecture.joints, *architecture.map_shape)),
             ("points", np.float32, (architecture.joints + 1, 2)),
-            ("turns", np.float32, ()),
         ]
         rng = np.random.default_rng(self.recipe.seed)
         with tempfile.TemporaryFile(dir=self.folder) as file, torch.no_grad():
             for step in chain.from_iterable(_ImageStage.epoch(self, rng) for _ in count()):
-                crops, points, turns = self.examples.batch(step)
+                crops, points, _ = self.examples.batch(step, upright=True)
                 rows = np.empty(batch, row)
                 rows["maps"] = self.model.detector(crops.to(self.device)).float().cpu().numpy()
-                rows["points"], rows["turns"] = points.numpy(), turns.numpy()
+                rows["points"] = points.numpy()
                 file.write(rows.tobytes())
                 if (stored := stored + batch) >= wanted or spent() > _STORING_TIME:
                     break
@@ -214,13 +229,11 @@ class SpatialStage(_PriorStage):
 
     def forward(self, step: Step) -> Tensor:
         rows, rng = self.stored[step.people], np.random.default_rng(step.seed)
-        maps, points, turns = (
-            torch.from_numpy(rows[name].copy()).to(self.device) for name in rows.dtype.names
-        )
+        maps, points = (torch.from_numpy(rows[name].copy()).to(self.device) for name in ("maps", "points"))
         mirrored = rng.random(len(rows)) < self.examples.augmentation.mirror
         scales = np.exp(self.recipe.scale / 2 * rng.uniform(-1, 1, len(rows)))
         changes = self.examples.mirror, torch.from_numpy(mirrored), torch.from_numpy(scales)
-        return self.spatial_loss(*flipped_and_scaled(self.model.heat(maps), points, turns, *changes))
+        return self.spatial_loss(*flipped_and_scaled(self.model.heat(maps), points, *changes))
 
 
 class JointStage(_PriorStage):
