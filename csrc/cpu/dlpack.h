@@ -1,4 +1,5 @@
-// The parts of DLPack's C interface, version 1, that read a tensor's layout. Their own layout is fixed by that standard.
+// The parts of DLPack's C interface, version 1, that read a tensor's layout. Their own layout is fixed by that
+// standard.
 #pragma once
 
 #include <cstdint>

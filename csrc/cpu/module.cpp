@@ -33,7 +33,8 @@ Struct from_tuple(const py::tuple& fields) {
 }
 
 // See fastpose.runtime.cpu.survey. Reading the same facts in Python takes four times as long.
-py::object survey(const py::capsule& exchange, py::handle tensor_type, py::handle parameter_type, const py::tuple& tensors) {
+py::object survey(const py::capsule& exchange, py::handle tensor_type, py::handle parameter_type,
+                  const py::tuple& tensors) {
   static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
   static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
   const auto holds = [](PyObject* flag) {
@@ -79,18 +80,18 @@ void bind_recurrent(py::module_& module) {
   py::class_<PackedWeights>(module, "PackedWeights", py::module_local()).def(py::init<>());
   module.def("recurrent_forward", [](py::tuple shape, py::tuple first, py::tuple later, py::list weights,
                                      PackedWeights* packed, py::tuple io) {
-    const auto arguments = std::tuple(shape_of(shape), std::array{split_of(first), split_of(later)}, weights_of(weights), packed,
-                                      from_tuple<Forward, A, A, A, A, A, A, A, A, I>(io));
+    const auto arguments = std::tuple(shape_of(shape), std::array{split_of(first), split_of(later)},
+                                      weights_of(weights), packed, from_tuple<Forward, A, A, A, A, A, A, A, A, I>(io));
     const py::gil_scoped_release unlocked;
     std::apply(forward, arguments);
   });
-  module.def("recurrent_backward",
-             [](py::tuple shape, py::tuple split, py::list weights, py::list dweights, py::tuple io) {
-               const auto arguments = std::tuple(shape_of(shape), split_of(split), weights_of(weights), weights_of(dweights),
-                                                 from_tuple<Backward, A, A, I, A, A, A, A, A, A, A>(io));
-               const py::gil_scoped_release unlocked;
-               std::apply(backward, arguments);
-             });
+  module.def(
+      "recurrent_backward", [](py::tuple shape, py::tuple split, py::list weights, py::list dweights, py::tuple io) {
+        const auto arguments = std::tuple(shape_of(shape), split_of(split), weights_of(weights), weights_of(dweights),
+                                          from_tuple<Backward, A, A, I, A, A, A, A, A, A, A>(io));
+        const py::gil_scoped_release unlocked;
+        std::apply(backward, arguments);
+      });
 }
 
 void bind_spatial(py::module_& module) {
@@ -160,13 +161,16 @@ void bind_standardise(py::module_& module) {
   module.def(
       "standardise_forward",
       [](Flagged x, Flagged y, Address mean, Address variance, float eps, Index rows, Index channels, int threads) {
-        standardise::forward(activations(x), activations(y), (float*)mean, (float*)variance, eps, rows, channels, threads);
+        standardise::forward(activations(x), activations(y), (float*)mean, (float*)variance, eps, rows, channels,
+                             threads);
       },
       WithoutGil());
   module.def(
       "standardise_backward",
-      [](Flagged x, Flagged dy, Flagged dx, Address mean, Address variance, float eps, Index rows, Index channels, int threads) {
-        standardise::backward(activations(x), activations(dy), activations(dx), (float*)mean, (float*)variance, eps, rows, channels, threads);
+      [](Flagged x, Flagged dy, Flagged dx, Address mean, Address variance, float eps, Index rows, Index channels,
+         int threads) {
+        standardise::backward(activations(x), activations(dy), activations(dx), (float*)mean, (float*)variance, eps,
+                              rows, channels, threads);
       },
       WithoutGil());
 }

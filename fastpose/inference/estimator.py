@@ -21,6 +21,7 @@ from fastpose.inference.sequence import FRAMES_AT_ONCE, estimates
 from fastpose.inference.step import DepthStep, LookaheadStep, fold_norms, named_outputs
 from fastpose.inference.stream import MAX_CAMERAS, MAX_LOOKAHEAD, Stream, checked_count
 from fastpose.models.depth import DepthModel
+from fastpose.models.mirrored import Mirrored
 from fastpose.nn.freeze import freeze
 from fastpose.runtime.devices import choose_device, choose_precision
 
@@ -32,7 +33,7 @@ def folded_model(run: Run) -> DepthModel:
     model = run.model().requires_grad_(False)
     model.fold()
     fold_norms(model)
-    return model
+    return Mirrored(model, run.skeleton.mirror).eval() if run.architecture.flip else model
 
 
 def depth_step(model: DepthModel, dtype: torch.dtype, window: int, lookahead: int | None) -> DepthStep:

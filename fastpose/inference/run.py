@@ -22,7 +22,7 @@ from fastpose.models.names import IMAGE_MODELS
 from fastpose.runtime.atomic import atomic
 
 FORMAT = "fastpose-run"
-VERSION = 1
+VERSION = 2  # Version 1 lacks only fields whose defaults say what it did.
 DESCRIPTION, WEIGHTS, BACKGROUND = "run.json", "weights.safetensors", "background.npy"
 
 

@@ -26,6 +26,7 @@ class Architecture:
     joints: int
     mixtures: int = 0
     as_published: bool = False
+    flip: bool = False  # inference averages each recording's poses with its mirror image's
 
     def __post_init__(self) -> None:
         if self.name not in MODELS:

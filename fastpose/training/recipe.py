@@ -101,6 +101,9 @@ class Recipe(BaseRecipe):
     as_published: bool = option(
         False, "the thesis's network to the letter: dropout, no normalisation, no shortcut"
     )
+    single_view: bool = option(
+        False, "a spatial-* model then skips the mirror image at inference, for less time and more error"
+    )
     trees: int = count(5, "trees in the forest", 1, 100)
     tree_frames: int = count(10000, "frames that each tree learns from", 1, 200000)
     precision: str = option("float32", "bfloat16 is mixed precision", choices=("float32", "bfloat16"))

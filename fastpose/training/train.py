@@ -151,7 +151,9 @@ def _describe(folder: Path, model: str, recipe: Recipe, examples: Examples, pare
     training = examples.split.training
     room = training.recordings[0].room
     record = lifecycle.record(training.root, recipe, examples.split.to_dict(), parent)
-    architecture = Architecture(model, len(training.skeleton), recipe.mixtures, recipe.as_published)
+    knows_mirror = recipe.mirror > 0 and training.skeleton.symmetric
+    flip = model in SPATIAL_RECURRENCES and knows_mirror and not recipe.single_view
+    architecture = Architecture(model, len(training.skeleton), recipe.mixtures, recipe.as_published, flip)
     # One recording's room would cut people out of the others', so only a room that all share is kept.
     shared = all(r.room.region == room.region and r.room.background is room.background for r in training)
     region, background = (room.region, room.background) if shared else (None, None)

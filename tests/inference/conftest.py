@@ -77,7 +77,7 @@ def run_of(tmp_path_factory, take):
 
     @cache
     def write(name, mixtures=0):
-        architecture = Architecture(name, 14, mixtures)
+        architecture = Architecture(name, 14, mixtures, flip=name.startswith("spatial"))
         with torch.random.fork_rng([]):
             torch.manual_seed(1)
             model = random_forest() if name == "forest" else enliven(DepthNetwork(architecture))

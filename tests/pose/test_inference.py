@@ -132,8 +132,8 @@ def test_damaged_runs_give_one_line(trained, people, tmp_path, refused):
         (trained.folder / "weights.safetensors").read_bytes()[:99999]
     )
     assert "weights.safetensors: truncated" in refused(*command)
-    (tmp_path / "run.json").write_text(json.dumps({**description, "version": 2}))
-    assert "format 2 is newer" in refused(*command)
+    (tmp_path / "run.json").write_text(json.dumps({**description, "version": 3}))
+    assert "format 3 is newer" in refused(*command)
     (tmp_path / "run.json").write_text(json.dumps(description)[:100])
     assert "run.json: truncated" in refused(*command)
 

@@ -1,14 +1,19 @@
 """spatial-bilstm and spatial-lstm."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
 
 import fastpose
 from fastpose.data import Crop
+from fastpose.data.skeleton import THESIS
 from fastpose.models.depth import Architecture, DepthNetwork
 from fastpose.models.heads import POSE_SCALE
 from fastpose.models.lifting import MAP_SHAPE, LiftingTrunk
+from fastpose.models.mirrored import Mirrored
 from tests.pose.conftest import TINY
 
 CROP = Crop(size=(2.4, 1.5), reach=0.8)
@@ -55,6 +60,38 @@ def test_it_learns(lifted, people, frames):
     joints = estimator.predict(frames).joints
     labels = people.split(["s4"])[1].recordings[0].joints
     assert np.linalg.norm(joints - labels, axis=-1).mean() < 0.15
+
+
+@pytest.mark.parametrize("mixtures", [0, 2])
+def test_the_mirror_image_gives_the_mirrored_pose_with_state_carried(mixtures):
+    network = DepthNetwork(Architecture("spatial-lstm", 14, mixtures)).eval()
+    torch.nn.init.normal_(network.temporal_output.weight)
+    model, crops, order = Mirrored(network, THESIS.mirror), torch.rand(3, 2, *CROP.shape), list(THESIS.mirror)
+
+    def estimate(model, crops, state=None):
+        return model.estimate(model.features(crops.flatten(0, 1)).unflatten(0, (3, -1)), state)
+
+    with torch.no_grad():
+        (plain, _), (mirrored, _) = estimate(network, crops), estimate(network, crops.flip(3))
+        found, _ = estimate(model, crops[:, 1:], estimate(model, crops[:, :1])[1])
+    expected = (plain.offsets + mirrored.offsets[:, :, order] * torch.tensor([-1, 1, 1])) / 2
+    torch.testing.assert_close(found.offsets, expected[:, 1:])
+    if mixtures:
+        torch.testing.assert_close(found.spread, (plain.spread + mirrored.spread[:, :, order])[:, 1:] / 2)
+
+
+def test_a_run_of_version_1_keeps_its_single_view(lifted, frames, tmp_path):
+    description = json.loads((lifted.folder / "run.json").read_text())
+    assert description["model"].pop("flip") and description["training"]["recipe"].pop("warp") == 1
+    del description["training"]["recipe"]["single_view"]
+    (tmp_path / "run.json").write_text(json.dumps(description | {"version": 1}))
+    shutil.copy(lifted.folder / "weights.safetensors", tmp_path)
+    crops, centres = lifted.crop(frames, lifted.camera)
+    with torch.no_grad():
+        network = lifted.model()
+        offsets = network.estimate(network.features(torch.from_numpy(crops))[None])[0].offsets[0].numpy()
+    expected = lifted.crop.decode(offsets, centres, lifted.camera)
+    np.testing.assert_allclose(fastpose.load(tmp_path, "cpu").predict(frames).joints, expected, atol=1e-5)
 
 
 def test_init_stays_within_the_family(lifted, people, tmp_path):

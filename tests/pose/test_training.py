@@ -51,7 +51,7 @@ def test_training_learns_and_writes_a_run(trained, people):
     guess = 1000 * np.linalg.norm(unseen - known.mean(0), axis=-1).mean()
     assert fastpose.evaluate(trained.folder, people).mpjpe_mm < 0.6 * guess
     description = json.loads((trained.folder / "run.json").read_text())
-    assert description["version"] == 1 and {"model", "skeleton", "camera", "preprocessing"} <= set(
+    assert description["version"] == 2 and {"model", "skeleton", "camera", "preprocessing"} <= set(
         description
     )
     assert [stage["stage"] for stage in description["training"]["stages"]] == ["cnn", "recurrent", "joint"]

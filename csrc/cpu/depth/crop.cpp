@@ -89,7 +89,8 @@ void resample_depth(std::uintptr_t address, int height, int width, double left, 
       for (int x = 0; x < last - first; x += n) {
         Floats sum{}, cover{};
         for (int y = down.first; y < down.last; ++y) {
-          const auto pixels = storage::load_widened(frame + std::size_t(y) * width + first + x, lanes_within(last - first - x));
+          const auto pixels =
+              storage::load_widened(frame + std::size_t(y) * width + first + x, lanes_within(last - first - x));
           const Floats depth = __builtin_convertvector((Integers)pixels, Floats);
           const Floats weight = depth >= near ? (depth <= far ? splat(down.share(y)) : Floats{}) : Floats{};
           sum += weight * (origin - depth), cover += weight;
@@ -109,7 +110,8 @@ void resample_depth(std::uintptr_t address, int height, int width, double left, 
         cells[i] = cover > least_cover ? sum / cover * gain : Floats{};
       }
       transpose(cells);
-      for (int row = 0; row < band_rows; ++row) store(out + std::size_t(band + row) * columns + start, cells[row], count);
+      for (int row = 0; row < band_rows; ++row)
+        store(out + std::size_t(band + row) * columns + start, cells[row], count);
     }
   }
 }

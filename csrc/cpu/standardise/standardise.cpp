@@ -73,7 +73,8 @@ class Batch {
     std::vector<Sums> means(channels_);
     for (int share = 0; share < shares_; ++share)
       for (Index c = 0; c < channels_; ++c)
-        means[c].first += sums[share * pitch + c].first / rows_, means[c].second += sums[share * pitch + c].second / rows_;
+        means[c].first += sums[share * pitch + c].first / rows_,
+            means[c].second += sums[share * pitch + c].second / rows_;
     return means;
   }
 
@@ -111,9 +112,8 @@ void forward(Activations x, Activations y, float* mean, float* variance, float e
 void backward(Activations x, Activations dy, Activations dx, const float* mean, const float* variance, float eps,
               Index rows, Index channels, int threads) {
   const Batch batch(rows, channels, threads);
-  const auto moments = batch.means([=](Strip strip, Index row) {
-    return Terms{strip.of(dy, row), strip.of(x, row) - strip.of(mean)};
-  });
+  const auto moments =
+      batch.means([=](Strip strip, Index row) { return Terms{strip.of(dy, row), strip.of(x, row) - strip.of(mean)}; });
   const auto scales = inverse_deviations(variance, eps, channels);
   std::vector<float> levels(channels), slopes(channels);
   for (Index c = 0; c < channels; ++c)
