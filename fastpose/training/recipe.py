@@ -86,7 +86,7 @@ class Recipe(BaseRecipe):
     loss: str = option(
         "distance", "Euclidean distance, its square, or absolute error", choices=("distance", "l2", "l1")
     )
-    weight_decay: float = amount(0.05, "decoupled weight decay")
+    weight_decay: float = amount(0.05, "decoupled weight decay; 0.3 for the spatial-* models")
     mirror: float = amount(0.5, "chance of a mirror image")
     scale: float = amount(0.1, "largest relative change of size", most=0.5)
     stretch: float = amount(0.08, "largest relative change of width and of height, each alone", most=0.5)

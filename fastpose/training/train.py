@@ -28,7 +28,7 @@ from fastpose.training.trainer import Trainer, launch, seed_torch
 
 _FINE_TUNING_RATE = 3e-4
 # These models learn a few bodies by heart within minutes.
-_LIFTING_OPTIONS: dict[str, Any] = {"warp": 1.0}
+_LIFTING_OPTIONS: dict[str, Any] = {"warp": 1.0, "weight_decay": 0.3}
 
 
 def train(
