@@ -41,4 +41,12 @@ Vector<float> pair_across(Vector<float>, Vector<float>);
 void add_pair_products(Vector<float>&, Vector<float>, Vector<float>);
 #endif
 
+// By value: GCC keeps an array in memory once an element is an operand of inline assembly.
+template <bool Pairs>
+FASTPOSE_MATH Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector<float> sum) {
+  if constexpr (Pairs) add_pair_products(sum, a, b);
+  else sum += a * b;
+  return sum;
+}
+
 }  // namespace fastpose

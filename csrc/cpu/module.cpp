@@ -150,8 +150,8 @@ void bind_conv_pool(py::module_ module) {
       WithoutGil());
   module.def(
       "input_gradient",
-      [](Sizes s, Flagged w, Flagged dout, Address winners, float scale, Flagged dx, int threads) {
-        input_gradient(shape(s), weight(w), {activations(dout), (std::uint8_t*)winners, scale}, activations(dx),
+      [](Sizes s, Flagged w, bool paired, Flagged dout, Address winners, float scale, Flagged dx, int threads) {
+        input_gradient(shape(s), weight(w), paired, {activations(dout), (std::uint8_t*)winners, scale}, activations(dx),
                        threads);
       },
       WithoutGil());

@@ -69,6 +69,17 @@ def test_bfloat16(isa, case, autocast):
     assert_matches_torch(tensors, case.padding, torch.bfloat16 if autocast else None)
 
 
+def test_bfloat16_where_every_filter_wins_in_full_lists(isa):
+    """Small integers are exact in bfloat16, and an odd number of filters leaves one without a partner."""
+    input, weight = (torch.randint(-1, 2, shape).float() for shape in [(1, 9, 34, 34), (255, 9, 3, 3)])
+    tensors, cotangent = [input, weight, torch.full((255,), 50.0)], 2 * torch.randint(2, (1, 255, 16, 16)) - 1
+    exact = results(stock, [tensor.double() for tensor in tensors], 0, cotangent)
+    for ours, theirs in zip(
+        results(conv_relu_pool, tensors, 0, cotangent, torch.bfloat16), exact, strict=True
+    ):
+        assert torch.equal(ours.double(), theirs)
+
+
 @pytest.mark.parametrize(("channels", "kernel"), [(1, 9), (3, 4), (12, 3), (12, 5)])
 def test_ties_between_small_integers_go_as_in_torch(isa, channels, kernel):
     shapes = (2, channels, 21, 24), (20, channels, kernel, kernel), (20,)

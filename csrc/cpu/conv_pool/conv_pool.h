@@ -59,6 +59,6 @@ struct Cotangent {
 // `dweight.data` or `dbias` may be null. The sums are taken in an order that only `threads` changes.
 void weight_gradient(const Shape& shape, Activations input, Cotangent dout, Weight dweight, float* dbias, int threads);
 // `dinput` is (N, H, W, C) for any number of channels.
-void input_gradient(const Shape& shape, Weight weight, Cotangent dout, Activations dinput, int threads);
+void input_gradient(const Shape& shape, Weight weight, bool paired, Cotangent dout, Activations dinput, int threads);
 
 }  // namespace fastpose::conv_pool

@@ -19,16 +19,6 @@ constexpr int product_stride(int vectors) { return 16 * vectors + 1; }
 
 enum class Kind { channels_last, planar, paired };
 
-// By value: GCC keeps an array in memory once an element is an operand of inline assembly.
-template <Kind kind>
-FASTPOSE_MATH Floats multiply_add(Floats a, Floats b, Floats sum) {
-  if constexpr (kind == Kind::paired)
-    add_pair_products(sum, a, b);
-  else
-    sum += a * b;
-  return sum;
-}
-
 template <std::size_t... Lane>
 FASTPOSE_MATH Floats every_other(const float* from, std::index_sequence<Lane...>) {
   return __builtin_shufflevector(load(from), load(from + width), 2 * Lane...);
@@ -56,7 +46,8 @@ struct Layout : Products {
 
   Layout(const Shape& s, bool paired) : Products(s, paired) {
     // The transformed input takes up to 384 KiB, beside a panel of filters in a 1 MiB L2 cache.
-    group_tiles = s.planar() ? max_group_tiles : std::clamp<Index>(96 * 1024 / total_depth / step_tiles * step_tiles, 24, 60);
+    group_tiles =
+        s.planar() ? max_group_tiles : std::clamp<Index>(96 * 1024 / total_depth / step_tiles * step_tiles, 24, 60);
     // The tiles whose products are formed before any is pooled: more of them share each fetch of the filters.
     batch_tiles = s.planar() ? step_tiles : group_tiles;
     row_floats = row_buffer_size(s, row_columns(s, group_tiles));
@@ -97,7 +88,7 @@ __attribute__((noinline)) void multiply(const Layout& layout, const float* trans
         for (int i = 0; i < step_tiles; ++i) {
           const Floats x = splat(a[i * tile_stride]);
 #pragma GCC unroll 4
-          for (int v = 0; v < Vectors; ++v) sum[i][v] = multiply_add<kind>(x, filters[v], sum[i][v]);
+          for (int v = 0; v < Vectors; ++v) sum[i][v] = multiply_add<kind == Kind::paired>(x, filters[v], sum[i][v]);
         }
       }
 #pragma GCC unroll 6
@@ -201,7 +192,8 @@ class Worker {
     }
   }
 
-  __attribute__((noinline)) void pool(const Index* pixels, Index tiles, Index first_filter, Index filters, int vectors) {
+  __attribute__((noinline)) void pool(const Index* pixels, Index tiles, Index first_filter, Index filters,
+                                      int vectors) {
     const Forward pass = pass_;
     const Index pixel = s_.filters;
     const std::uint32_t drop_below = std::min(pass.dropout * 0x1p32, 0x1p32 - 1);
@@ -239,7 +231,7 @@ class Worker {
   float *rows_, *transformed_;
   Floats* products_;
   Index pixels_[max_group_tiles];  // where in the output the group's tiles belong
-  Floats suspect_{};  // zero until some output is not finite
+  Floats suspect_{};               // zero until some output is not finite
 };
 
 template <Kind kind>

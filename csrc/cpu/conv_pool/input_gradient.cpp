@@ -1,7 +1,11 @@
 // The gradient of each input patch is a weighted sum of the filters that it won for. A group of filters, a vector
 // of channels at a time, stays in the L1 cache while the patches are added up on a padded canvas.
+//
+// In bfloat16, neighbouring filters are paired and count as one, which wins wherever either does. That saves few
+// products, but twice as many filters fit the cache, so there are half as many lists.
 #include <deque>
 
+#include "cpu/bfloat16.h"
 #include "cpu/conv_pool/sparse.h"
 #include "cpu/threads.h"
 #include "cpu/workspace.h"
@@ -10,24 +14,26 @@ namespace fastpose::conv_pool {
 namespace {
 
 constexpr Index run_pixels = 256;  // pooled pixels that are listed at a time
-// Larger pieces would leave room in the cache for so few filters that the lists grew too short.
-constexpr int piece_limit = 10;
 
 // Filters are [chunk][filter][y][x][channel], with each row in whole vectors. The canvas is [chunk][y][x][channel].
 struct Layout {
-  Index chunk_channels, chunks;
+  bool paired;
+  Index members, chunk_channels, chunks;  // Members are filters, or pairs of them.
   Patch patch;
-  Index filter_floats, group_filters, canvas_pitch, canvas_floats;
+  Index filter_floats, group_members, canvas_pitch, canvas_floats;
 
-  explicit Layout(const Shape& s)
-      : chunk_channels(s.planar() ? s.channels : width),
+  Layout(const Shape& s, bool paired)
+      : paired(paired),
+        members(ceil_div(s.filters, 1 + paired)),
+        chunk_channels(s.planar() ? s.channels : width),
         chunks(ceil_div(s.channels, chunk_channels)),
-        patch(s.kernel_height, ceil_div(s.kernel_width * chunk_channels, width), piece_limit),
+        // Larger pieces would leave room in the cache for so few filters that the lists grew too short.
+        patch(s.kernel_height, ceil_div(s.kernel_width * chunk_channels, width), small_piece),
         filter_floats(patch.rows * patch.vectors * width),
         canvas_pitch((s.width + 2 * s.padding_x) * chunk_channels),
         canvas_floats(round_up((s.height + 2 * s.padding_y) * canvas_pitch + width, 16)) {
     const Index fitting = source_bytes / (patch.piece_rows * patch.piece_vectors * vector_bytes);
-    group_filters = round_up(ceil_div(s.filters, ceil_div(s.filters, round_up(fitting, width))), width);
+    group_members = round_up(ceil_div(members, ceil_div(members, round_up(fitting, width))), width);
   }
 };
 
@@ -42,12 +48,24 @@ void arrange_filter(const Shape& s, const Layout& layout, Weight weight, Index c
     }
 }
 
+// `spare` has room for one filter.
+void arrange_member(const Shape& s, const Layout& layout, Weight weight, Index chunk, Index member, float* to,
+                    float* spare) {
+  arrange_filter(s, layout, weight, chunk, member << layout.paired, to);
+  if constexpr (builds_bfloat16_products)
+    if (layout.paired) {
+      // A last filter without a partner meets only zeros in that place.
+      arrange_filter(s, layout, weight, chunk, std::min(2 * member + 1, s.filters - 1), spare);
+      for (Index i = 0; i < layout.filter_floats; i += width) store(to + i, pair_across(load(to + i), load(spare + i)));
+    }
+}
+
 class Worker {
  public:
   Worker(const Shape& s, const Layout& layout, Index most_chunks)
       : s_(s),
         layout_(layout),
-        capacity_(run_pixels * layout.group_filters + width),
+        capacity_(run_pixels * (layout.group_members << layout.paired) + width),  // a term for each filter at most
         canvas_(most_chunks * layout.canvas_floats * sizeof(float)),
         lists_(4 * run_pixels * sizeof(List)),
         terms_(2 * capacity_ * sizeof(float)) {}
@@ -59,23 +77,25 @@ class Worker {
     std::fill_n(canvas, chunks * layout_.canvas_floats, 0.f);
     const Index pixels = s_.pooled_height() * s_.pooled_width(), runs = ceil_div(pixels, run_pixels);
     for (Index run = 0; run < runs; ++run)
-      for (Index filter = 0; filter < s_.filters; filter += layout_.group_filters) {
-        const Index lists = list_winners(dout, image, pixels * run / runs, pixels * (run + 1) / runs, filter);
+      for (Index member = 0; member < layout_.members; member += layout_.group_members) {
+        const Index lists = list_winners(dout, image, pixels * run / runs, pixels * (run + 1) / runs, member);
         for (Index chunk = 0; chunk < chunks; ++chunk)
           add_patches(layout_.patch, lists_.as<List>(), lists, terms(),
-                      filters + ((first_chunk + chunk) * s_.filters + filter) * layout_.filter_floats,
+                      filters + ((first_chunk + chunk) * layout_.members + member) * layout_.filter_floats,
                       canvas + chunk * layout_.canvas_floats, {layout_.patch.vectors * width, layout_.canvas_pitch});
       }
     crop(dinput, image, first_chunk, chunks);
   }
 
  private:
-  Terms terms() const { return {terms_.as<std::int32_t>(), terms_.as<float>() + capacity_}; }
+  Terms terms() const { return {terms_.as<std::int32_t>(), terms_.as<float>() + capacity_, layout_.paired}; }
 
   // One list for each element of each window that won for a filter of the group. Returns their number.
-  Index list_winners(Cotangent dout, Index image, Index first_pixel, Index last_pixel, Index first_filter) {
+  Index list_winners(Cotangent dout, Index image, Index first_pixel, Index last_pixel, Index first_member) {
     const Index across = s_.pooled_width(), all_filters = s_.filters;
-    const Index filters = std::min(layout_.group_filters, all_filters - first_filter);
+    const bool paired = builds_bfloat16_products && layout_.paired;
+    const Index first_filter = first_member << paired;
+    const Index filters = std::min(layout_.group_members << paired, all_filters - first_filter);
     const Index x_pitch = layout_.chunk_channels, y_pitch = layout_.canvas_pitch;
     const int filter_floats = layout_.filter_floats;
     const Integers lane_offsets = lane_numbers() * filter_floats;
@@ -87,9 +107,18 @@ class Worker {
          ++pixel, at += all_filters) {
       for (int element = 0; element < 4; ++element) {
         const int begin = end;
-        for (Index f = 0; f < filters; f += width) {
+        for (Index f = 0; f < filters; f += width << paired) {
           const auto [value, winner] = read_gradient(dout, at + f, lanes_within(filters - f));
-          end = to.append(end, lane_offsets + int(f * filter_floats), value, winner == element);
+          const Integers offsets = lane_offsets + int((f >> paired) * filter_floats);
+          if constexpr (builds_bfloat16_products)
+            if (paired) {
+              const auto next = read_gradient(dout, at + f + width, std::max(lanes_within(filters - f - width), 0));
+              const Floats pairs =
+                  pair_along(winner == element ? value : Floats{}, next.winner == element ? next.value : Floats{});
+              end = to.append(end, offsets, pairs, (Integers)pairs != 0);
+              continue;
+            }
+          end = to.append(end, offsets, value, winner == element);
         }
         *list = {begin, end, (2 * y + element / 2) * y_pitch + (2 * x + element % 2) * x_pitch};
         list += end > begin;
@@ -126,19 +155,21 @@ class Worker {
 
 }  // namespace
 
-void input_gradient(const Shape& s, Weight weight, Cotangent dout, Activations dinput, int threads) {
-  const Layout layout(s);
+void input_gradient(const Shape& s, Weight weight, bool paired, Cotangent dout, Activations dinput, int threads) {
+  const Layout layout(s, paired);
   threads = useful_threads(threads, multiplications(s), s.batch * layout.chunks);
   // Small batches are split by channels as well.
   const Index parts = s.batch % threads && s.batch < 4 * threads ? std::min<Index>(threads, layout.chunks) : 1;
-  const Index patches = layout.chunks * s.filters;
-  const Workspace filters(patches * layout.filter_floats * sizeof(float));
+  const Index patches = layout.chunks * layout.members;
+  const Workspace filters((patches + threads) * layout.filter_floats * sizeof(float));
   std::deque<Worker> workers;
   for (int i = 0; i < threads; ++i) workers.emplace_back(s, layout, ceil_div(layout.chunks, parts));
 
   parallel(threads, [&](int thread, int team) {
     for (Index i = patches * thread / team; i < patches * (thread + 1) / team; ++i)
-      arrange_filter(s, layout, weight, i / s.filters, i % s.filters, filters.as<float>() + i * layout.filter_floats);
+      arrange_member(s, layout, weight, i / layout.members, i % layout.members,
+                     filters.as<float>() + i * layout.filter_floats,
+                     filters.as<float>() + (patches + thread) * layout.filter_floats);
   });
   std::atomic<Index> next{0};
   parallel(threads, [&](int thread, int) {

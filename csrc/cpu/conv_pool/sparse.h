@@ -17,6 +17,7 @@ struct List {
 struct Terms {
   std::int32_t* offsets;
   float* values;
+  bool paired = false;  // each value, and each number of a patch, then holds two in bfloat16
 
   // Stores the lanes where `keep` is set from `end` on, and returns the new end. It may write a whole vector.
   FASTPOSE_MATH int append(int end, Integers offset, Floats value, Integers keep) const {
@@ -64,6 +65,9 @@ FASTPOSE_MATH Gradient read_gradient(const Cotangent& dout, Index at, int count)
 
 // The source patches should fit the L1 cache, as every multiplication loads from them.
 constexpr Index source_bytes = 36 << 10;
+
+// The most vectors in a piece of paired numbers.
+constexpr int small_piece = 10;
 
 // Rows of whole vectors, cut into pieces of which one fits in registers.
 struct Patch {

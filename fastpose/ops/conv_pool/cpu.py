@@ -122,5 +122,7 @@ def backward(
             shape, cpu.activations(input), *cotangent, _weight(dweight), cpu.address(dbias), threads
         )
     if dinput is not None:
-        native.input_gradient(shape, _weight(weight), *cotangent, cpu.activations(dinput), threads)
+        native.input_gradient(
+            shape, _weight(weight), _paired(plan), *cotangent, cpu.activations(dinput), threads
+        )
     return dinput, dweight, dbias

@@ -45,10 +45,11 @@ def _splits(
                 steps,
                 batch,
                 backward,
+                stacked,
             ),
             threads,
         )
-        for width in (0 if no_ih else inputs, directions * outputs)
+        for width, stacked in ((0 if no_ih else inputs, False), (directions * outputs, True))
     )
 
 

@@ -8,11 +8,12 @@ SLICE_GRANULE = 16  # hidden units; csrc/cpu/recurrent/worker.h cuts at the same
 # Costs in core cycles, per 16 weights, measured on Zen 5. Only their ratios matter.
 _MULTIPLY = 0.5  # for each row
 _READ_FROM_L2, _READ_FROM_L3 = 1.0, 2.5  # at each step, however few the rows
-_PACK, _ADD_GRADIENT = 6.0, 8.0  # once per call
+_PACK, _ADD_GRADIENT = 6.0, 8.0  # once per call; weights that are out of the cache cost as much unpacked
 _ROWS_UNPACKED = 4  # as in csrc/cpu/gemm.cpp
 _L2_WEIGHTS = 200_000
 _MEET, _EXCHANGE = 700, 25  # a team's barrier, and 16 numbers of h that cross between cores
-_WAKE_THREADS, _WAKE_FOR_GRADIENTS = 36_000, 150_000  # gradients also have to leave the other core's cache
+_WAKE_THREADS, _WAKE_AGAIN = 36_000, 12_000
+_WAKE_FOR_GRADIENTS = 150_000  # which also have to leave the other core's cache
 
 
 class Split(NamedTuple):
@@ -33,6 +34,7 @@ class Work(NamedTuple):
     steps: int
     batch: int
     backward: bool
+    stacked: bool = False  # it follows another layer, which woke the threads and took the cache
 
 
 def _cycles(work: Work, split: Split) -> float:
@@ -46,14 +48,15 @@ def _cycles(work: Work, split: Split) -> float:
         + 16 * work.gates * width * rows
     )
     packs = work.backward or rows * work.steps > _ROWS_UNPACKED
-    setup = (recurrent + projection) * (_PACK if packs else _READ_FROM_L2)
+    cached = not work.stacked and (recurrent + projection) * SLICE_GRANULE * split.slices <= _L2_WEIGHTS
+    setup = (recurrent + projection) * (_READ_FROM_L2 if cached and not packs else _PACK)
     if split.slices > 1:
         step += _MEET + _EXCHANGE * rows * work.outputs / SLICE_GRANULE
     if work.backward:
         step += (recurrent + projection) * rows * _MULTIPLY
         setup += (recurrent + projection) * _ADD_GRADIENT * (split.groups > 1)
     turns = ceil(work.directions * split.groups * split.slices / split.threads)
-    wake = _WAKE_FOR_GRADIENTS if work.backward else _WAKE_THREADS
+    wake = _WAKE_FOR_GRADIENTS if work.backward else _WAKE_AGAIN if work.stacked else _WAKE_THREADS
     return turns * (setup + work.steps * step) + wake * (split.threads > 1)
 
 
