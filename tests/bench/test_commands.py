@@ -81,11 +81,9 @@ def test_gpu_script_rehearsal_goes_on_past_failures(tmp_path):
         "tiny": "passed",
     }, child.stdout
     tests = stages["tests"]
-    assert (tests["passed"], tests["failed"], tests["lacking a library"]) == (
-        1,
-        ["test_kernels::test_wrong"],
-        ["test_extra"],
-    )
+    # A checkout inside the temporary folder gives the names a prefix.
+    named = [[name.rpartition(".")[2] for name in tests[key]] for key in ("failed", "lacking a library")]
+    assert tests["passed"] == 1 and named == [["test_kernels::test_wrong"], ["test_extra"]]
     assert stages["racecheck"]["summary"] == ["RACECHECK SUMMARY: 1 hazard displayed"]
     assert "assert 1 == 2" in results.with_suffix(".log").read_text()
     page = write_report([results], tmp_path / "report").read_text()

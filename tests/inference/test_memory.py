@@ -60,9 +60,9 @@ def test_a_stream_stays_flat(miniature, bidirectional, count):
         assert poses.joints.shape == (14, 3)
         return np.array([psutil.Process().memory_info().rss, sys.getallocatedblocks()])
 
-    before = usage_after(1000)
-    resident, objects = usage_after(count) - before
-    assert resident < 500_000 and objects < 200
+    resident, objects = np.diff([usage_after(steps) for steps in [1000] + 10 * [count // 10]], axis=0).T
+    # A leak shows in every tenth. The system may also add pages at any one moment, as when it forms huge ones.
+    assert 10 * np.median(resident) < 500_000 and objects.sum() < 200
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
