@@ -1,5 +1,6 @@
 """Memory over long recordings. A miniature of the network, on the same kernels, keeps these quick."""
 
+import ctypes
 import gc
 import sys
 import tracemalloc
@@ -21,6 +22,7 @@ from fastpose.nn import GRU, ConvReluPool
 from tests.inference.conftest import REPLAYED
 
 pytestmark = REPLAYED
+PR_SET_THP_DISABLE = 41
 
 
 class Miniature(DepthModel):
@@ -49,8 +51,17 @@ def miniature(run_of, frames, monkeypatch):
     return make
 
 
+@pytest.fixture
+def small_pages():
+    """Linux fills the gaps in earlier tests' memory whenever it forms huge pages, which would look like growth."""
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    yield
+    prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0)
+
+
 @pytest.mark.parametrize(("bidirectional", "count"), [(False, 100_000), (True, 5_000)])
-def test_a_stream_stays_flat(miniature, bidirectional, count):
+def test_a_stream_stays_flat(miniature, small_pages, bidirectional, count):
     estimator, frames = miniature(bidirectional)
     stream, feed = estimator.stream(), [*frames, None]
 
@@ -60,9 +71,9 @@ def test_a_stream_stays_flat(miniature, bidirectional, count):
         assert poses.joints.shape == (14, 3)
         return np.array([psutil.Process().memory_info().rss, sys.getallocatedblocks()])
 
-    resident, objects = np.diff([usage_after(steps) for steps in [1000] + 10 * [count // 10]], axis=0).T
-    # A leak shows in every tenth. The system may also add pages at any one moment, as when it forms huge ones.
-    assert 10 * np.median(resident) < 500_000 and objects.sum() < 200
+    before = usage_after(1000)
+    resident, objects = usage_after(count) - before
+    assert resident < 500_000 and objects < 200
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
