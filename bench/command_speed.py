@@ -1,12 +1,12 @@
 """Times each command from start to exit, on a small and a large input: python -m bench.command_speed [ROUNDS]."""
 
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from bench.data_speed import median_seconds
 
 # In order, since later commands read what earlier ones write. {out} is removed before each run.
 COMMANDS = [
@@ -23,29 +23,29 @@ COMMANDS = [
 ]
 
 
-def median_seconds(arguments: list[str], rounds: int, out: Path | None = None) -> float:
-    times = []
-    for _ in range(rounds):
+def command_seconds(arguments: list[str], rounds: int, out: Path | None = None) -> float:
+    def remove() -> None:
         if out:
             shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
-        start = time.perf_counter()
+
+    def run() -> None:
         done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-        times.append(time.perf_counter() - start)
         if done.returncode:
             sys.exit(done.stderr)
-    return statistics.median(times)
+
+    return median_seconds(run, rounds, before=remove)
 
 
 def main(rounds: str = "3") -> None:
     print("| Command | Seconds |\n| --- | --: |")
-    print(f"| Importing torch, for comparison | {median_seconds(['-c', 'import torch'], int(rounds)):.2f} |")
+    print(f"| Importing torch, for comparison | {command_seconds(['-c', 'import torch'], int(rounds)):.2f} |")
     with tempfile.TemporaryDirectory() as folder:
         paths: dict[str, Path | None] = {}
         for name, command, written in COMMANDS:
             out = paths[written or ""] = Path(folder, written) if written else None
             recording = min(Path(folder).glob("large/*/*"), default=None)
             arguments = [word.format(**paths, out=out, recording=recording) for word in command.split()]
-            print(f"| {name} | {median_seconds(['-m', 'fastpose', *arguments], int(rounds), out):.2f} |")
+            print(f"| {name} | {command_seconds(['-m', 'fastpose', *arguments], int(rounds), out):.2f} |")
 
 
 if __name__ == "__main__":

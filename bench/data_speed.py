@@ -14,8 +14,9 @@ from fastpose import data
 from fastpose.data.rendering import Scene, render
 
 
-def median_seconds(work, rounds=3):
+def median_seconds(work, rounds=3, before=lambda: None):
     def once():
+        before()
         start = time.perf_counter()
         work()
         return time.perf_counter() - start

@@ -10,9 +10,8 @@ FARTHEST = 65534  # millimetres; sensors write 65535 where they saw nothing
 
 def _unit(depth: np.ndarray, declared: float | None) -> float:
     whole = depth.dtype.kind != "f"
-    if (
-        whole and declared == 1
-    ):  # No sensor counts whole metres, so that unit is of the same frames as floats.
+    # No sensor counts whole metres, so that unit is of the same frames as floats.
+    if whole and declared == 1:
         declared = None
     if whole and declared:
         return declared

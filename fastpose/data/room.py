@@ -52,10 +52,9 @@ class Region:
     def around(cls, joints: np.ndarray, camera: Camera) -> "Region":
         """The box and depth range that hold (..., 3) joints and the flesh on them."""
         points = joints.reshape(-1, 3)
-        points = points[
-            (points @ camera.basis)[:, 2] >= 0.2
-        ]  # Neither unlabelled nor a stray behind the camera.
-        (near, far), pixels = np.quantile((points @ camera.basis)[:, 2], (0, 0.9995)), camera.project(points)
+        depths = (points @ camera.basis)[:, 2]
+        ahead = depths >= 0.2  # neither unlabelled nor a stray behind the camera
+        (near, far), pixels = np.quantile(depths[ahead], (0, 0.9995)), camera.project(points[ahead])
         margin = 0.25 * camera.fx / near
         box = *(pixels.min(0) - margin), *np.minimum(pixels.max(0) + margin, (camera.width, camera.height))
         return cls(box, round(max(0, float(near) - 0.3), 2), round(float(far) + 0.2, 2))

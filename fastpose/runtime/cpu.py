@@ -56,7 +56,7 @@ def _load(isa: str) -> ModuleType:
 
 
 def kernels() -> ModuleType:
-    return _load(_forced or instruction_sets()[0])
+    return _load(instruction_set())
 
 
 class _Notes(threading.local):

@@ -32,11 +32,8 @@ def _gemm_ex() -> Callable[..., int]:
 
 def _call(device: torch.device, arguments: tuple[int, ...], _kept_alive: object) -> None:
     with torch.cuda.device(device):
-        handle, libraries, mode = (
-            ctypes.c_void_p(torch.cuda.current_blas_handle()),
-            torch_libraries(),
-            ctypes.c_int(),
-        )
+        handle = ctypes.c_void_p(torch.cuda.current_blas_handle())
+        libraries, mode = torch_libraries(), ctypes.c_int()
         libraries.cublasGetMathMode(handle, ctypes.byref(mode))
         libraries.cublasSetMathMode(handle, _NO_REDUCED_PRECISION_REDUCTION)
         status = _gemm_ex()(handle, *arguments)

@@ -98,8 +98,7 @@ def _forward(call: Call, plan: Known, weights: Any, saved: Tensor | None) -> tup
     else:
         rows, packed = call.addresses[3:], None
     start = y.data_ptr()
-    final = start if h is None else h.data_ptr(), 0 if c is None else c.data_ptr()
-    io = *call.addresses[:3], start, 0, *final, 0 if saved is None else saved.data_ptr(), plan.saved_size
+    io = *call.addresses[:3], start, 0, address(h) or start, address(c), address(saved), plan.saved_size
     launch(module.recurrent_forward, plan.shape, *plan.splits, rows, packed, io)
     return y, h, c
 
@@ -149,7 +148,7 @@ class ShortRecurrence(torch.autograd.Function):
             for x, wanted in zip(tensors, needed[:3] + (learns,) * (len(needed) - 3), strict=True)
         ]
         dense = [None if x is None else x.contiguous() for x in cotangents]
-        dy, dh, dc, *outputs = [0 if x is None else x.data_ptr() for x in dense + gradients]
+        dy, dh, dc, *outputs = map(address, dense + gradients)
         io = inputs[0], saved.data_ptr(), plan.saved_size, dy, 0, dh, dc, *outputs[:3]
         kernels().recurrent_backward(plan.shape, plan.backward_split, inputs[3:], outputs[3:] * learns, io)
         return None, None, *gradients

@@ -9,9 +9,8 @@ from torch.nn import functional as F
 
 from fastpose.models.detector import STRIDE
 
-UPRIGHT = (
-    10  # degrees. A detector learns best from freely turned crops, but priors would forget which way is up.
-)
+# Degrees. A detector learns best from freely turned crops, but priors would forget which way is up.
+UPRIGHT = 10
 
 
 def straightening(turns: Tensor) -> Tensor:

@@ -33,9 +33,8 @@ _PRIOR_RATES = {"muon": 20.0, "adam": 40.0, "nesterov": 100.0}
 _PRIOR_BLUR = 1.5  # heat-map pixels
 _NORMED_TRUNK_RATE, _OTHER_TRUNK_RATE = 0.2, 0.02  # transformers forget their pretraining at the higher one
 _JOINT_PRIOR_RATE = 0.2
-_DETECTOR_LOSS = (
-    0.08  # beside the spatial model's in the joint stage; it keeps the detector's maps meaningful
-)
+# Beside the spatial model's in the joint stage; it keeps the detector's maps meaningful.
+_DETECTOR_LOSS = 0.08
 _TORSO_HIDDEN = 0.3  # so that one run serves pictures with and without a known torso
 
 
